@@ -1,0 +1,24 @@
+defaults:
+  - _self_
+  - model: smollm2_135m
+  - demotion: none
+  - press: kvzip
+  - dataset: synthetic
+  - executor: local
+  - experiment: null
+
+ratio: 0.5  # the fraction of the cache removed
+budget: null  # instead of ratio: pairs kept per head, on average
+query_aware: false  # compress the question with the context
+max_new_tokens: null  # null: each row's own
+truncate: null  # right or middle: cut rows that exceed the window, instead of refusing them
+max_context_tokens: null  # a lower limit than the model's window
+seed: 0
+
+fidelity: false  # KL divergence and top-1 agreement with the uncompressed model
+save_masks: false
+
+output_dir: outputs
+experiment_name: kvexp  # in MLflow
+recompute: false  # ignore stored results
+batch_size: null  # most sequences decoded at once; null: from free memory
