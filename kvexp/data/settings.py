@@ -1,0 +1,200 @@
+"""The `dataset` node of the configuration, checked before anything is loaded."""
+
+import codecs
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from kvexp.data.catalog import BENCHMARKS, FILE_FORMATS, ONE_NEEDLE_TASKS, RULER_LENGTHS, SHORT_TASKS, SYNTHETIC_TASKS
+from kvexp.data.metrics import GENERAL_METRICS, METRICS
+from kvexp.errors import KvexpError, invalid_settings
+
+
+def check_tasks(asked: Iterable[str], known: Collection[str], source: str) -> None:
+    for task in asked:
+        if task not in known:
+            close = get_close_matches(task, known, n=1)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            listed = ", ".join(list(known)[:40]) + (", ..." if len(known) > 40 else "")
+            raise KvexpError(f"dataset.tasks: {source} has no task {task!r}.{hint} Its tasks are {listed}")
+
+
+def _as_list(value: Any) -> Any:
+    """`dataset.tasks=vt` means `dataset.tasks=[vt]`, and so does a quoted list with commas."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return [value] if isinstance(value, int | float) else value
+
+
+def _existing_file(path: str) -> str:
+    file = Path(path).expanduser()
+    if file.is_dir():
+        raise ValueError("is a folder, not a file (dataset=hub reads a folder of data files)")
+    if not file.is_file():
+        hint = " (dataset=hub reads a Hub dataset)" if path.count("/") == 1 and not file.suffix else ""
+        raise ValueError(f"no such file{hint}")
+    return str(file)
+
+
+def _existing_folder(path: str) -> str:
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        raise ValueError("no such folder")
+    return str(folder)
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(codecs.lookup(name).name)
+    except LookupError:
+        raise ValueError("is not a text encoding that Python knows") from None
+    return name
+
+
+File = Annotated[str, AfterValidator(_existing_file)]
+Folder = Annotated[str, AfterValidator(_existing_folder)]
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
+Depth = Annotated[float, Field(ge=0, le=1)]
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
+
+
+class DatasetSettings(_Frozen):
+    name: str
+    tasks: Annotated[tuple[str, ...] | None, BeforeValidator(_as_list)] = None
+    limit: int | None = Field(None, ge=1)  # rows per task
+    fraction: float | None = Field(None, gt=0, le=1)  # of each task's rows
+
+    @field_validator("tasks")
+    @classmethod
+    def _some_tasks(cls, tasks: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if tasks == ():
+            raise ValueError("name at least one task, or use null for all")
+        return tasks and tuple(dict.fromkeys(tasks))
+
+
+class SyntheticSettings(DatasetSettings):
+    limit: int = Field(2, ge=1)
+    length: int = Field(1024, ge=1, le=2**24)  # tokens of prompt plus answer
+    haystack: File | None = None
+    encoding: Encoding = "utf-8"  # of the haystack
+    depths: Annotated[tuple[Depth, ...] | None, BeforeValidator(_as_list)] = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_tasks(self.tasks or (), SYNTHETIC_TASKS, "synthetic")
+        if self.depths and not set(self.tasks or SYNTHETIC_TASKS) & set(ONE_NEEDLE_TASKS):
+            raise ValueError(f"dataset.depths applies only to the tasks {', '.join(ONE_NEEDLE_TASKS)}")
+        return self
+
+
+class ShortSettings(DatasetSettings):
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_tasks(self.tasks or (), SHORT_TASKS, "short")
+        return self
+
+
+class ScoredSettings(DatasetSettings):
+    metric: str = "auto"
+
+    @field_validator("metric", mode="before")
+    @classmethod
+    def _known_metric(cls, metric: Any) -> str:
+        if not isinstance(metric, str) or metric not in ("auto", "none", *METRICS):
+            raise ValueError(f"choose auto, none, {', '.join(GENERAL_METRICS)} or a benchmark's own metric")
+        return metric
+
+
+class Columns(_Frozen):
+    """The source's name for each field. A dot reaches into a nested object: `answers.text`."""
+
+    context: str = "context"
+    question: str = "question"
+    answer: str = "answer"
+    task: str = "task"
+    answer_prefix: str = "answer_prefix"
+    max_new_tokens: str = "max_new_tokens"
+
+
+class FileSettings(ScoredSettings):
+    path: File
+    format: Literal["jsonl", "json", "csv", "tsv", "parquet"] | None = None  # None: from the extension
+    encoding: Encoding = "utf-8"
+    columns: Columns = Field(default_factory=Columns)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.format is None and Path(self.path).suffix.lower() not in FILE_FORMATS:
+            raise ValueError(
+                f"dataset.path={self.path}: the extension is none of {', '.join(FILE_FORMATS)}. "
+                "Save the file in one of these formats, or name its format with dataset.format"
+            )
+        return self
+
+
+class HubSettings(ScoredSettings):
+    path: str  # a Hub id or a local folder
+    subset: str | None = None
+    split: str = "test"
+    revision: str | None = None
+    columns: Columns = Field(default_factory=Columns)
+
+
+class BenchmarkSettings(ScoredSettings):
+    path: Folder | None = None  # a local copy of the Hub repository
+    revision: str | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_tasks(self.tasks or (), BENCHMARKS[self.name].metrics, self.name)
+        return self
+
+
+class RulerSettings(BenchmarkSettings):
+    length: int = 4096
+
+    @model_validator(mode="after")
+    def _published_length(self) -> Self:
+        if self.path is None and self.length not in RULER_LENGTHS:
+            raise ValueError(
+                f"dataset.length={self.length}: ruler is published at {', '.join(map(str, RULER_LENGTHS))} tokens; "
+                "dataset=synthetic takes any length"
+            )
+        return self
+
+
+_KINDS: dict[str, type[DatasetSettings]] = {
+    "synthetic": SyntheticSettings,
+    "short": ShortSettings,
+    "file": FileSettings,
+    "hub": HubSettings,
+    **dict.fromkeys(BENCHMARKS, BenchmarkSettings),
+    "ruler": RulerSettings,
+}
+
+
+def parse_dataset(config: dict) -> DatasetSettings:
+    name = config.get("name")
+    if not isinstance(name, str) or name not in _KINDS:
+        raise KvexpError(f"dataset.name={name}: choose one of {', '.join(_KINDS)}")
+    # YAML has no way to leave a required key out and still let the command line set it.
+    given = {key: value for key, value in config.items() if not (key == "path" and value in (None, "???"))}
+    try:
+        return _KINDS[name].model_validate(given)
+    except ValidationError as error:
+        raise invalid_settings(error, "dataset") from None
