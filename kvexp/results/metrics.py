@@ -1,0 +1,70 @@
+"""A run's numbers under the names that MLflow and the runs table share."""
+
+import numpy as np
+
+from kvexp.results.analysis import Analysis
+from kvexp.results.intervals import Estimate, Estimates
+from kvexp.results.naming import metric_part
+from kvexp.results.records import SHARED_PHASES, TOKEN_CLASSES
+from kvexp.results.summary import Summary, total_usage
+
+
+def scalars(analysis: Analysis) -> dict[str, float]:
+    """Empty for an incomplete run: a mean over some of the rows would pass for the real one."""
+    summary = analysis.summary
+    if summary is None:
+        return {}
+    metrics = _estimates("score", summary["scores"]) if summary["scores"] else {}
+    metrics["ratio/achieved"] = summary["achieved_ratio"]
+    for role, estimates in analysis.differences.items():
+        metrics |= _estimates(f"vs_{role}", estimates)
+    for bucket, found in summary["buckets"].items():
+        metrics |= _estimate("bucket/" + "/".join(map(metric_part, bucket.split("/"))), found)
+    for name, found in summary["fidelity"].items():
+        metrics |= _estimate(f"fidelity/{name}", found)
+    metrics["guards/floor_activations"] = sum(summary["floors"].values())
+    metrics |= {f"floors/{metric_part(name)}": count for name, count in summary["floors"].items()}
+    metrics |= _usage(summary)
+    metrics["cache/bytes"] = summary["cache_bytes"]
+    metrics["tokens/context"] = summary["context_tokens"]
+    metrics["tokens/generated"] = summary["generated_tokens"]
+    metrics["rows/truncated"] = summary["truncated_rows"]
+    for phase, seconds in summary["seconds"].items():
+        metrics[f"seconds/{metric_part(phase)}{'_shared' * (phase in SHARED_PHASES)}"] = seconds
+    return metrics
+
+
+def curves(summary: Summary) -> dict[str, dict[int, float]]:
+    """Metrics by step: the layer, or for `keep_rate/by_position` the tenth of the context."""
+    kept = np.array(summary["kept_per_head"])
+    usage = total_usage(summary)
+    positions = enumerate(zip(usage["position_kept"], usage["position_tokens"], strict=True))
+    return {
+        "budget/kept": dict(enumerate(kept.mean(1).tolist())),
+        "budget/kept_min_head": dict(enumerate(kept.min(1).tolist())),
+        "budget/kept_max_head": dict(enumerate(kept.max(1).tolist())),
+        "keep_rate/by_position": {step: float(count / tokens) for step, (count, tokens) in positions if tokens},
+    }
+
+
+def _estimate(name: str, found: Estimate) -> dict[str, float]:
+    metrics = {name: found["value"], f"{name}_low": found["low"], f"{name}_high": found["high"]}
+    return {key: value for key, value in metrics.items() if value is not None}
+
+
+def _estimates(prefix: str, estimates: Estimates) -> dict[str, float]:
+    metrics = _estimate(f"{prefix}/mean", estimates["mean"])
+    for task, found in estimates["tasks"].items():
+        metrics |= _estimate(f"{prefix}/{metric_part(task)}", found)
+    return metrics
+
+
+def _usage(summary: Summary) -> dict[str, float]:
+    usage = total_usage(summary)
+    tokens, kept = usage["class_tokens"], usage["class_kept"].mean(0)
+    fractions = {"keep_rate/answer": (usage["answer_kept"], usage["answer_tokens"])}
+    for i, name in enumerate(TOKEN_CLASSES):
+        fractions[f"keep_rate/{name}"] = (kept[i], tokens[i])
+        fractions[f"context_share/{name}"] = (tokens[i], tokens.sum())
+        fractions[f"budget_share/{name}"] = (kept[i], kept.sum())
+    return {name: float(part / whole) for name, (part, whole) in sorted(fractions.items()) if whole}

@@ -1,0 +1,135 @@
+"""Where MLflow keeps its runs: a server, or `<output_dir>/mlflow.db`, which this module creates, repairs and serves."""
+
+import logging
+import os
+import re
+import sqlite3
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import quote, urlencode
+
+from filelock import FileLock
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+DATABASE_FILE = "mlflow.db"
+# Marks the experiments whose artifacts lie in the output folder, and so move with it.
+LOCAL_TAG = "kvexp.local_artifacts"
+
+# Defaults: a variable that the user has set wins.
+_QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": "", "MLFLOW_DISABLE_AGENT_HINT": "true"}
+_SERVER = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+# MLflow's own defaults keep trying a dead server for minutes.
+_FIRST_CONTACT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "5"}
+_LOGGING = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+
+
+def server_uri() -> str | None:
+    return os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
+def without_credentials(text: str) -> str:
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+
+
+def local_uri(output_dir: Path) -> str:
+    from sqlalchemy import URL
+
+    return URL.create("sqlite", database=str(output_dir / DATABASE_FILE)).render_as_string()
+
+
+def artifact_root(output_dir: Path) -> str:
+    # MLflow reads even a plain path as a URL.
+    return re.sub(r"[%?#;]", lambda found: quote(found[0]), str(output_dir / "artifacts"))
+
+
+def runs_page(base: str, experiment_id: str, grid_id: str | None = None) -> str:
+    query = {"workflowType": "machine_learning"}
+    if grid_id:
+        query["searchFilter"] = f"tags.in_grid_{grid_id} = 'yes'"
+    return f"{base.rstrip('/')}/#/experiments/{experiment_id}/runs?{urlencode(query, quote_via=quote)}"
+
+
+def publishing_lock(output_dir: Path) -> FileLock:
+    """Held around every change to MLflow and the reports. The system frees it when its holder dies."""
+    return FileLock(output_dir / ".publish.lock")
+
+
+@contextmanager
+def connect(output_dir: Path) -> Iterator["MlflowClient"]:
+    """Call with `publishing_lock` held."""
+    uri = server_uri()
+    if uri is None:
+        prepare_local(output_dir)
+    client = _client(uri or local_uri(output_dir))
+    with _environment(_FIRST_CONTACT):
+        client.search_experiments(max_results=1)
+    with _environment(_LOGGING):
+        yield client
+
+
+def prepare_local(output_dir: Path) -> None:
+    """Create the database if need be, and point its artifacts at where the folder is now."""
+    database = output_dir / DATABASE_FILE
+    if not database.exists():
+        # Built aside, because a process killed amid MLflow's migrations leaves a file that never opens again.
+        with tempfile.TemporaryDirectory(prefix=".mlflow-", dir=output_dir) as scratch:
+            _client(local_uri(Path(scratch))).search_experiments(max_results=1)
+            Path(scratch, DATABASE_FILE).replace(database)
+    root = artifact_root(output_dir)
+    # MLflow has no call that changes these two columns.
+    with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
+        moved = connection.execute(
+            "SELECT experiment_id FROM experiments JOIN experiment_tags USING (experiment_id) "
+            "WHERE key = ? AND artifact_location != ?",
+            (LOCAL_TAG, root),
+        ).fetchall()
+        for (experiment_id,) in moved:
+            values = (root, experiment_id)
+            connection.execute("UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?", values)
+            connection.execute(
+                "UPDATE runs SET artifact_uri = ? || '/' || run_uuid || '/artifacts' WHERE experiment_id = ?", values
+            )
+
+
+def latest_experiment(output_dir: Path) -> str:
+    with closing(sqlite3.connect(output_dir / DATABASE_FILE, timeout=60)) as connection:
+        found = connection.execute("SELECT experiment_id FROM runs ORDER BY start_time DESC LIMIT 1").fetchone()
+    return str(found[0]) if found else "0"
+
+
+def become_server(output_dir: Path, port: int) -> None:
+    """Replace this process with MLflow's UI, so that Ctrl-C and signals reach it directly."""
+    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    command += ["--backend-store-uri", local_uri(output_dir), "--default-artifact-root", artifact_root(output_dir)]
+    command += ["--no-serve-artifacts", "--uvicorn-opts", "--log-level warning"]
+    os.execve(sys.executable, command, _QUIET | _SERVER | dict(os.environ))
+
+
+def _client(uri: str) -> "MlflowClient":
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)  # read when MLflow is imported, and on later calls
+    from mlflow import MlflowClient
+
+    logging.getLogger("mlflow.store").setLevel(logging.WARNING)
+    return MlflowClient(tracking_uri=uri)
+
+
+@contextmanager
+def _environment(defaults: dict[str, str]) -> Iterator[None]:
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]

@@ -1,0 +1,168 @@
+"""Bring MLflow up to date with the store: one MLflow run for each run, changed in place."""
+
+import json
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kvexp.errors import KvexpError
+from kvexp.results import metrics
+from kvexp.results.analysis import Analysis
+from kvexp.results.artifacts import PREDICTIONS_TABLE, write_artifacts
+from kvexp.results.mlflow_store import LOCAL_TAG, artifact_root, connect, runs_page, server_uri, without_credentials
+from kvexp.results.naming import settings
+from kvexp.results.store import Grid, Store
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Metric
+    from mlflow.entities import Run as MlflowRun
+
+RUN_TAG = "kvexp.run"
+# Each of these is set after the work that it stands for, so work that was cut short is done again.
+_RESULTS_TAG = "kvexp.state.results"
+_NUMBERS_TAG = "kvexp.state.numbers"
+_REPORT_TAG = "kvexp.state.report"
+_MAX_PARAM_LENGTH = 6000
+
+
+def track(store: Store, grid: Grid, analyses: Sequence[Analysis], report: Path, report_state: str) -> str | None:
+    """Log what MLflow lacks. Returns a link to the grid's runs when they are on a server."""
+    by_experiment: dict[str, list[Analysis]] = defaultdict(list)
+    for analysis in analyses:
+        by_experiment[str(analysis.run.cell.config["experiment_name"])].append(analysis)
+    uri, link = server_uri(), None
+    try:
+        with connect(store.output_dir) as client:
+            for name, members in by_experiment.items():
+                experiment_id = _experiment(client, name, None if uri else artifact_root(store.output_dir))
+                logged = _logged_runs(client, experiment_id, [analysis.run.id for analysis in members])
+                for analysis in members:
+                    run = logged.get(analysis.run.id) or client.create_run(
+                        experiment_id, run_name=analysis.name, tags={RUN_TAG: analysis.run.id}
+                    )
+                    _log_numbers(client, run, store, grid, analysis)
+                    _log_grid(client, run, grid, analysis, report, report_state)
+                if uri and uri.startswith("http"):
+                    link = runs_page(without_credentials(uri), experiment_id, grid.id)
+    # MLflow passes on the errors of requests, SQLAlchemy and every artifact backend, which share no base class.
+    except Exception as error:
+        raise KvexpError(
+            without_credentials(
+                f"Could not log to MLflow at {uri or store.output_dir / 'mlflow.db'}: {_cause(error)}. "
+                "The results are stored, and reach MLflow when the command is repeated."
+            )
+        ) from error
+    return link
+
+
+def _cause(error: BaseException) -> str:
+    """The innermost error says "Connection refused" where the outermost fills a screen."""
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    text = (error.strerror if isinstance(error, OSError) else None) or str(error) or type(error).__name__
+    return " ".join(text.split())[:300].rstrip(".")
+
+
+def _experiment(client: "MlflowClient", name: str, location: str | None) -> str:
+    from mlflow.exceptions import MlflowException
+
+    experiment = client.get_experiment_by_name(name)
+    if experiment is None:
+        # Without this kind the UI opens on its GenAI pages.
+        tags = {"mlflow.experimentKind": "custom_model_development"} | ({LOCAL_TAG: "yes"} if location else {})
+        try:
+            return client.create_experiment(name, artifact_location=location, tags=tags)
+        except MlflowException as error:
+            experiment = client.get_experiment_by_name(name)  # a command with another output_dir was quicker
+            if error.error_code != "RESOURCE_ALREADY_EXISTS" or experiment is None:
+                raise
+    if experiment.lifecycle_stage != "active":
+        raise KvexpError(f"its experiment '{name}' was deleted; restore it, or set another experiment_name")
+    if location and experiment.artifact_location != location:  # "Default", or one made in the UI
+        client.set_experiment_tag(experiment.experiment_id, LOCAL_TAG, "yes")
+    return experiment.experiment_id
+
+
+def _logged_runs(client: "MlflowClient", experiment_id: str, run_ids: Sequence[str]) -> dict[str, "MlflowRun"]:
+    # One search a run: the cost then follows the grid, not all that the experiment has gathered.
+    found = {run: client.search_runs([experiment_id], f"tags.`{RUN_TAG}` = '{run}'", max_results=1) for run in run_ids}
+    return {run: matches[0] for run, matches in found.items() if matches}
+
+
+def _log_numbers(client: "MlflowClient", run: "MlflowRun", store: Store, grid: Grid, analysis: Analysis) -> None:
+    from mlflow.entities import Param, RunTag
+
+    progress, run_id, logged = analysis.progress, run.info.run_id, run.data.tags
+    status = "FINISHED" if progress.complete else "FAILED"
+    if logged.get(_NUMBERS_TAG) == analysis.state and run.info.status == status:
+        return
+    if run.info.status == "FINISHED" and not progress.complete:
+        return  # completed from another output_dir, through a shared server
+
+    tags = {"kvexp.status": progress.status, "mlflow.note.content": _description(analysis)}
+    new_results = logged.get(_RESULTS_TAG) != progress.state
+    if new_results:
+        with tempfile.TemporaryDirectory(prefix=".artifacts-", dir=store.output_dir) as folder:
+            write_artifacts(store, grid, analysis, Path(folder))
+            client.log_artifacts(run_id, folder)
+        tags |= {f"version.{library}": version for library, version in grid.versions.items()}
+        tags["mlflow.loggedArtifacts"] = json.dumps([{"path": PREDICTIONS_TABLE, "type": "table"}])
+    if logged.get("mlflow.note.content", "") != logged.get("kvexp.note", ""):
+        del tags["mlflow.note.content"]  # the user has written their own
+    tags["kvexp.note"] = _description(analysis)
+    # MLflow refuses to change a param, and the same run can come with another batch_size or output_dir.
+    params = {key: value for key, value in settings(analysis.run.cell).items() if key not in run.data.params}
+    client.log_batch(
+        run_id,
+        metrics=_new_metrics(client, run, analysis, new_results),
+        params=[Param(key, str(value)[:_MAX_PARAM_LENGTH]) for key, value in params.items()],
+        tags=[RunTag(key, value) for key, value in tags.items()],
+    )
+    client.log_batch(run_id, tags=[RunTag(_RESULTS_TAG, progress.state), RunTag(_NUMBERS_TAG, analysis.state)])
+    client.set_terminated(run_id, status)
+
+
+def _new_metrics(client: "MlflowClient", run: "MlflowRun", analysis: Analysis, new_results: bool) -> list["Metric"]:
+    """Only values that differ from the logged ones: MLflow appends, and its charts would show both."""
+    from mlflow.entities import Metric
+
+    logged = run.data.metrics
+    values = {name: 0.0 for name in logged if name.startswith("floors/")} | metrics.scalars(analysis)
+    values["rows/finished"] = analysis.progress.finished
+    points = [(name, 0, value) for name, value in values.items() if logged.get(name) != value]
+    if analysis.summary and new_results:
+        for name, curve in metrics.curves(analysis.summary).items():
+            history = client.get_metric_history(run.info.run_id, name) if name in logged else []
+            latest = {point.step: point.value for point in sorted(history, key=lambda point: point.timestamp)}
+            points += [(name, step, value) for step, value in curve.items() if latest.get(step) != value]
+    now = time.time_ns() // 1_000_000
+    return [Metric(name, float(value), now, step) for name, step, value in points]
+
+
+def _description(analysis: Analysis) -> str:
+    """Markdown. The message is indented as code, because it can quote the dataset."""
+    if not analysis.progress.complete:
+        return "Not complete.\n\n    " + " ".join(analysis.progress.message.split())[:2000]
+    scores = analysis.summary and analysis.summary["scores"]
+    if scores and scores["mean"]["note"]:
+        return f"The interval of score/mean is a conservative bound, not a bootstrap: {scores['mean']['note']}."
+    return ""
+
+
+def _log_grid(
+    client: "MlflowClient", run: "MlflowRun", grid: Grid, analysis: Analysis, report: Path, report_state: str
+) -> None:
+    """A run takes its name, its `grid` tag and its report from the last grid that held it."""
+    from mlflow.entities import RunTag
+
+    if run.data.tags.get(_REPORT_TAG) == report_state:
+        return
+    client.log_artifact(run.info.run_id, str(report))
+    tags = {"grid": grid.id, f"in_grid_{grid.id}": "yes", "command": grid.command[:5000], _REPORT_TAG: report_state}
+    if run.info.run_name == run.data.tags.get("kvexp.name", run.info.run_name):  # unless the user has renamed it
+        tags |= {"mlflow.runName": analysis.name, "kvexp.name": analysis.name}
+    client.log_batch(run.info.run_id, tags=[RunTag(key, value) for key, value in tags.items()])
