@@ -30,9 +30,10 @@ SHORT_TASKS = tuple(f"tokens_{n}" for n in (1, 2, 3, 4, 5, 8, 16, 32, 64))
 class Benchmark:
     hub_id: str
     metrics: dict[str, str]  # by task
+    subset: str | None = None
     subset_per_task: bool = False
+    on_request: frozenset[str] = frozenset()  # tasks that run only when named
     answer_column: str = "answer"
-    needs_context: bool = True
 
 
 def _by_task(**tasks_of_metric: str) -> dict[str, str]:
@@ -55,10 +56,8 @@ _LONGBENCH = _by_task(
     longbench_number="passage_count passage_retrieval_en passage_retrieval_zh",
     longbench_code="lcc repobench-p",
 )
-_NOT_IN_LONGBENCH_E = {
-    *("narrativeqa", "musique", "qmsum"),
-    *("multifieldqa_zh", "dureader", "vcsum", "lsht", "passage_retrieval_zh"),
-}
+_CHINESE = frozenset(("multifieldqa_zh", "dureader", "vcsum", "lsht", "passage_retrieval_zh"))
+_NOT_IN_LONGBENCH_E = _CHINESE | {"narrativeqa", "musique", "qmsum"}
 _LONGBENCH_E = {f"{task}_e": metric for task, metric in _LONGBENCH.items() if task not in _NOT_IN_LONGBENCH_E}
 _INFINITEBENCH = _by_task(
     infinitebench_digits="passkey number_string",
@@ -78,12 +77,21 @@ _LOOGLE = _by_task(loogle_rouge_l="shortdep_qa longdep_qa longdep_summarization"
 BENCHMARKS = {
     "ruler": Benchmark(hub_id="simonjegou/ruler", metrics=_RULER),
     "longbench": Benchmark(
-        hub_id="Xnhyacinth/LongBench", metrics=_LONGBENCH | _LONGBENCH_E, subset_per_task=True, answer_column="answers"
+        hub_id="Xnhyacinth/LongBench",
+        metrics=_LONGBENCH | _LONGBENCH_E,
+        subset_per_task=True,
+        on_request=_CHINESE.union(_LONGBENCH_E),
+        answer_column="answers",
     ),
-    "longbench_v2": Benchmark(hub_id="simonjegou/LongBench-v2", metrics={"longbench_v2": "longbench_v2"}),
+    "longbench_e": Benchmark(
+        hub_id="Xnhyacinth/LongBench", metrics=_LONGBENCH_E, subset_per_task=True, answer_column="answers"
+    ),
+    "longbench_v2": Benchmark(
+        hub_id="simonjegou/LongBench-v2", metrics={"longbench_v2": "longbench_v2"}, subset="0shot"
+    ),
     "infinitebench": Benchmark(hub_id="MaxJeblick/InfiniteBench", metrics=_INFINITEBENCH, subset_per_task=True),
     "loogle": Benchmark(hub_id="simonjegou/loogle", metrics=_LOOGLE, subset_per_task=True),
-    "aime25": Benchmark(hub_id="alessiodevoto/aime25", metrics={"aime25": "boxed"}, needs_context=False),
-    "math500": Benchmark(hub_id="alessiodevoto/math500", metrics={"math500": "boxed"}, needs_context=False),
+    "aime25": Benchmark(hub_id="alessiodevoto/aime25", metrics={"aime25": "boxed"}),
+    "math500": Benchmark(hub_id="alessiodevoto/math500", metrics={"math500": "boxed"}),
 }
 RULER_LENGTHS = (4096, 8192, 16384)

@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Iterator, Sequence
 
-from kvexp.data.formats import MAX_ROW_CHARACTERS, TOO_LARGE, read_records
+from kvexp.data.formats import read_records
 from kvexp.data.metrics import metric_for_task
 from kvexp.data.records import RecordError, task_of, to_row
 from kvexp.data.rows import Row, spool
 from kvexp.data.sampling import select
 from kvexp.data.settings import FileSettings
+from kvexp.data.text import MAX_ROW_CHARACTERS, TOO_LARGE
 from kvexp.errors import KvexpError
 
 log = logging.getLogger(__name__)

@@ -1,35 +1,19 @@
 """Readers that turn a file into records, each with the place that a message about it should name."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from kvexp.data.catalog import FILE_FORMATS
+from kvexp.data.delimited import read_delimited
 from kvexp.data.records import RecordError
 from kvexp.data.settings import FileSettings
+from kvexp.data.text import open_text, read_lines
 from kvexp.errors import KvexpError
 
-MAX_ROW_CHARACTERS = 32_000_000  # about 8 million tokens
-TOO_LARGE = f"a row may hold at most {MAX_ROW_CHARACTERS:,} characters"
-
 Records = Iterator[tuple[str, Any]]
-
-
-@contextmanager
-def open_text(path: str, encoding: str) -> Iterator[TextIO]:
-    try:
-        with open(path, encoding="utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding) as file:
-            yield file
-    except UnicodeError:
-        raise KvexpError(
-            f"{path} is not {encoding} text. Save it as UTF-8, or set dataset.encoding (utf-16, cp1252, gbk, ...)"
-        ) from None
-    except OSError as error:
-        raise KvexpError(f"{path}: {error.strerror}") from None
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -45,22 +29,19 @@ _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _
 
 
 def _json_lines(settings: FileSettings) -> Records:
-    with open_text(settings.path, settings.encoding) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
-            where = f"{settings.path}, line {number}"
-            if len(line) > MAX_ROW_CHARACTERS:
-                raise KvexpError(f"{where}: {TOO_LARGE}")
-            if not (line := line.lstrip("\ufeff")).strip():  # joined files carry a byte-order mark each
-                continue
-            try:
-                yield where, _JSON.decode(line)
-            except json.JSONDecodeError as error:
-                raise KvexpError(
-                    f"{where}, column {error.pos + 1}: not valid JSON ({error.msg.removesuffix(' at')}). "
-                    "JSON Lines has one whole object on each line; dataset.format=json reads other layouts"
-                ) from None
-            except (RecordError, RecursionError) as error:
-                raise KvexpError(f"{where}: {error}") from None
+    for number, line in enumerate(read_lines(settings.path, settings.encoding), start=1):
+        if not line.strip():
+            continue
+        where = f"{settings.path}, line {number}"
+        try:
+            yield where, _JSON.decode(line)
+        except json.JSONDecodeError as error:
+            raise KvexpError(
+                f"{where}, column {error.pos + 1}: not valid JSON ({error.msg.removesuffix(' at')}). "
+                "JSON Lines has one whole object on each line; dataset.format=json reads other layouts"
+            ) from None
+        except (RecordError, RecursionError) as error:
+            raise KvexpError(f"{where}: {error}") from None
 
 
 def _json(settings: FileSettings) -> Records:
@@ -95,5 +76,5 @@ def _parquet(settings: FileSettings) -> Records:
 
 
 def read_records(settings: FileSettings) -> Records:
-    readers = {"jsonl": _json_lines, "json": _json, "parquet": _parquet}
+    readers = {"jsonl": _json_lines, "json": _json, "csv": read_delimited, "tsv": read_delimited, "parquet": _parquet}
     return readers[settings.format or FILE_FORMATS[Path(settings.path).suffix.lower()]](settings)

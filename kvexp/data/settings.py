@@ -1,6 +1,7 @@
 """The `dataset` node of the configuration, checked before anything is loaded."""
 
 import codecs
+import re
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from pathlib import Path
@@ -51,8 +52,15 @@ def _existing_file(path: str) -> str:
 def _existing_folder(path: str) -> str:
     folder = Path(path).expanduser()
     if not folder.is_dir():
-        raise ValueError("no such folder")
+        raise ValueError("is not a folder" if folder.exists() else "no such folder")
     return str(folder)
+
+
+def _hub_id_or_folder(path: str) -> str:
+    """Anything that is not shaped like `owner/name` is a local path, and is never sent to the Hub."""
+    if Path(path).expanduser().is_file():
+        raise ValueError("is a file, which dataset=file reads")
+    return path if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path) else _existing_folder(path)
 
 
 def _known_encoding(name: str) -> str:
@@ -119,6 +127,12 @@ class ScoredSettings(DatasetSettings):
             raise ValueError(f"choose auto, none, {', '.join(GENERAL_METRICS)} or a benchmark's own metric")
         return metric
 
+    @model_validator(mode="after")
+    def _has_labels(self) -> Self:
+        if self.metric == "longbench_class" and not self.name.startswith("longbench"):
+            raise ValueError("dataset.metric=longbench_class needs LongBench's list of labels; try exact_match")
+        return self
+
 
 class Columns(_Frozen):
     """The source's name for each field. A dot reaches into a nested object: `answers.text`."""
@@ -148,7 +162,7 @@ class FileSettings(ScoredSettings):
 
 
 class HubSettings(ScoredSettings):
-    path: str  # a Hub id or a local folder
+    path: Annotated[str, AfterValidator(_hub_id_or_folder)]
     subset: str | None = None
     split: str = "test"
     revision: str | None = None

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from statistics import fmean
 
 from kvexp.data.catalog import BENCHMARKS
-from kvexp.data.metrics import general
+from kvexp.data.metrics import boxed, general, infinitebench, longbench, loogle
 from kvexp.data.rows import Row
 from kvexp.errors import KvexpError
 
@@ -33,8 +34,37 @@ GENERAL_METRICS = {
     "exact_match": _best(general.exact_match),
     "f1": _best(general.f1),
     "rouge_l": _best(general.rouge_l),
+    "boxed": _best(boxed.boxed),
 }
-METRICS = GENERAL_METRICS
+METRICS = GENERAL_METRICS | {
+    "longbench_f1": _best(longbench.f1),
+    "longbench_f1_first_line": _best(longbench.on_first_line(longbench.f1)),
+    "longbench_f1_zh": _best(longbench.f1_zh, "jieba"),
+    "longbench_rouge": _best(longbench.rouge, "rouge"),
+    "longbench_rouge_first_line": _best(longbench.on_first_line(longbench.rouge), "rouge"),
+    "longbench_rouge_zh": _best(longbench.rouge_zh, "rouge", "jieba"),
+    "longbench_class": Metric(longbench.classification),
+    "longbench_number": _best(longbench.number),
+    "longbench_code": _best(longbench.code),
+    "longbench_v2": _best(longbench.v2_choice),
+    "infinitebench_digits": _best(infinitebench.digits),
+    "infinitebench_word": _best(infinitebench.word),
+    "infinitebench_speaker": _best(infinitebench.speaker),
+    "infinitebench_f1_zh": _best(infinitebench.f1_zh),
+    "infinitebench_choice": Metric(infinitebench.choice),
+    "infinitebench_rouge": _best(infinitebench.rouge_lsum, "rouge_score"),
+    "infinitebench_code_run": _best(infinitebench.code_run),
+    "infinitebench_code_debug": Metric(infinitebench.code_debug),
+    "infinitebench_math_find": _best(infinitebench.math_find),
+    "infinitebench_math_calc": Metric(infinitebench.math_calc),
+    "loogle_rouge_1": _best(partial(longbench.rouge, variant="rouge-1", statistic="r"), "rouge"),
+    "loogle_rouge_2": _best(partial(longbench.rouge, variant="rouge-2", statistic="r"), "rouge"),
+    "loogle_rouge_l": _best(partial(longbench.rouge, variant="rouge-l", statistic="r"), "rouge"),
+    "loogle_bleu_1": _best(partial(loogle.bleu, order=1), "nltk"),
+    "loogle_bleu_4": _best(partial(loogle.bleu, order=4), "nltk"),
+    "loogle_cloze": _best(loogle.cloze),
+    "loogle_cloze_partial": _best(loogle.cloze_partial),
+}
 
 
 def metric_for_task(choice: str, task: str) -> str:

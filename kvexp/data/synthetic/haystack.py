@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from random import Random
 
-from kvexp.data.formats import MAX_ROW_CHARACTERS, open_text
 from kvexp.data.synthetic.words import DEEDS, NOISE, PEOPLE, SETTINGS
+from kvexp.data.text import MAX_ROW_CHARACTERS, open_text
 from kvexp.errors import KvexpError
 
 Haystack = Callable[[Random], Iterator[str]]

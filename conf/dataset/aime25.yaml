@@ -1,0 +1,8 @@
+# AIME 2025: competition problems with long solutions, for presses that act while decoding.
+name: aime25
+tasks: null
+limit: null  # rows per task
+fraction: null  # of each task's rows
+metric: auto  # auto: the benchmark's own
+path: null  # a folder with a copy of alessiodevoto/aime25; null: download it
+revision: null  # a commit of the Hub repository
