@@ -27,7 +27,7 @@ def analyse(store: Store, runs: Sequence[Run]) -> list[Analysis]:
     @cache
     def look_up(run: str) -> tuple[Run, Progress] | None:
         found = store.find_run(run)
-        return found and (found, store.progress(found))
+        return (found, store.progress(found)) if found else None
 
     @cache
     def scores(run: str) -> list[float | None]:

@@ -37,7 +37,7 @@ def encode(result: Result) -> tuple[float | None, str, str, bytes, str | None, s
         result.prediction,
         to_json(details),
         np.concatenate(counts).astype("<i4").tobytes() + np.concatenate(means).astype("<f4").tobytes(),
-        view and to_json({"texts": view.texts, "heads": view.heads.tolist(), "demoted": view.demoted}),
+        to_json({"texts": view.texts, "heads": view.heads.tolist(), "demoted": view.demoted}) if view else None,
         result.keep,
     )
 

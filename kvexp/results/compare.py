@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from kvexp.errors import KvexpError
-from kvexp.results.intervals import Estimates, estimate, paired
+from kvexp.results.intervals import Estimate, Estimates, estimate, paired
 from kvexp.results.naming import run_names
 from kvexp.results.store import Run, Store
 
@@ -16,6 +16,12 @@ class Comparison:
     first: Estimates  # on the common rows, like the next two
     second: Estimates
     difference: Estimates  # first minus second
+
+    def lines(self) -> list[tuple[str, Estimate, Estimate, Estimate]]:
+        """Task, first, second and difference; the mean of task means comes last."""
+        first, second, difference = self.first, self.second, self.difference
+        tasks = [(task, first["tasks"][task], second["tasks"][task], d) for task, d in difference["tasks"].items()]
+        return [*tasks, ("mean of tasks", first["mean"], second["mean"], difference["mean"])]
 
 
 def compare(store: Store, first_id: str, second_id: str) -> Comparison:

@@ -11,11 +11,13 @@ from rich.table import Table
 from rich.text import Text
 
 from kvexp.results.analysis import Analysis
+from kvexp.results.compare import Comparison
 from kvexp.results.intervals import Estimate
 from kvexp.results.publish import Published
-from kvexp.results.wording import BOUND_LEGEND, BOUND_MARK, excludes_zero, interval, number
+from kvexp.results.wording import BOUND_LEGEND, BOUND_MARK, counted, excludes_zero, interval, number
 
-_MIN_NAME_WIDTH = 24
+_NAME_WIDTH = 36  # worth more than the intervals of the differences
+_ID_WIDTH = 10
 Column = tuple[str, list[Text]]
 
 
@@ -36,20 +38,36 @@ def print_runs(analyses: Sequence[Analysis], console: Console) -> None:
     for detailed in (("baseline", "twin"), ("twin",), ()):
         columns = _columns(analyses, detailed)
         fixed = sum(max(len(header), *map(len, cells)) + 2 for header, cells in columns)
-        if fixed + 10 + min(_MIN_NAME_WIDTH + 12, max(len(a.name) for a in analyses)) <= console.width:
+        if fixed + _ID_WIDTH + min(_NAME_WIDTH, max((len(a.name) for a in analyses), default=0)) <= console.width:
             break
     ids = ("run", [Text(analysis.run.id, style="dim") for analysis in analyses])
     names = ("name", [Text(analysis.name) for analysis in analyses])
-    print_columns(console, [ids, names, *columns], wrapping="name")
-    shown = "".join(cell.plain for _, cells in columns for cell in cells)
-    if BOUND_MARK in shown:
-        console.print(Text(f"{BOUND_MARK} {BOUND_LEGEND}", style="dim"))
-    if "*" in shown:
-        console.print(Text("* The paired 95% interval excludes 0.", style="dim"))
+    _print_columns(console, [ids, names, *columns], wrapping="name")
     _print_notes(analyses, console)
 
 
-def print_columns(console: Console, columns: Sequence[Column], wrapping: str) -> None:
+def print_comparison(comparison: Comparison, console: Console) -> None:
+    common = comparison.difference["mean"]["rows"]
+    for letter, run, name in zip("AB", comparison.runs, comparison.names, strict=True):
+        say(console, f"{letter}: {run.id}  {name}  ({common:,} of its {counted(len(run.rows), 'row')} are paired)")
+    tasks, first, second, differences = zip(*comparison.lines(), strict=True)
+    columns = [
+        ("task", [*map(Text, tasks[:-1]), Text(tasks[-1], style="bold")]),
+        ("rows", [Text(str(found["rows"])) for found in differences]),
+        ("A", [Text(number(found["value"])) for found in first]),
+        ("B", [Text(number(found["value"])) for found in second]),
+        ("A - B", [_difference(found, detailed=False) for found in differences]),
+        ("95% interval", [Text(interval(found, signed=True)) for found in differences]),
+    ]
+    _print_columns(console, columns, wrapping="task")
+
+
+def say(console: Console, text: str, style: str = "") -> None:
+    """Unbroken, so that a path or a command can be copied."""
+    console.print(Text(text, style=style), soft_wrap=True)
+
+
+def _print_columns(console: Console, columns: Sequence[Column], wrapping: str) -> None:
     """Only the column named `wrapping` gives way in a narrow terminal; numbers are never cut."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for header, _ in columns:
@@ -58,20 +76,17 @@ def print_columns(console: Console, columns: Sequence[Column], wrapping: str) ->
     for line in zip(*(cells for _, cells in columns), strict=True):
         table.add_row(*line)
     console.print(table)
+    shown = "".join(cell.plain for header, cells in columns for cell in cells if header != wrapping)
+    for mark, legend in ((BOUND_MARK, BOUND_LEGEND), ("*", "The paired 95% interval excludes 0.")):
+        if mark in shown:
+            console.print(Text(f"{mark} {legend}", style="dim"))
 
 
-def say(console: Console, text: str, style: str = "") -> None:
-    """Unbroken, so that a path or a command can be copied."""
-    console.print(Text(text, style=style), soft_wrap=True)
-
-
-def difference_cell(found: Estimate | None, detailed: bool) -> Text:
-    if found is None:
-        return Text("")
+def _difference(found: Estimate, detailed: bool) -> Text:
     clear = excludes_zero(found)
-    text = number(found["value"], signed=True) + ("*" if clear else " ")
+    text = "*" * clear + number(found["value"], signed=True)
     style = "" if not clear else "green" if found["value"] > 0 else "red"
-    return Text(f"{text} {interval(found, signed=True)}" if detailed else text, style=style)
+    return Text(f"{text} {interval(found, signed=True):>15}" if detailed else text, style=style)
 
 
 def _columns(analyses: Sequence[Analysis], detailed: Sequence[str]) -> list[Column]:
@@ -84,7 +99,7 @@ def _columns(analyses: Sequence[Analysis], detailed: Sequence[str]) -> list[Colu
                 line["score"] = Text(number(scores["mean"]["value"]), style="bold")
                 line["95% interval"] = Text(interval(scores["mean"]))
             for role, estimates in analysis.differences.items():
-                line["vs twin" if role == "twin" else "vs base"] = difference_cell(estimates["mean"], role in detailed)
+                line["vs twin" if role == "twin" else "vs base"] = _difference(estimates["mean"], role in detailed)
             if "kl" in summary["fidelity"]:
                 line["KL"] = Text(number(summary["fidelity"]["kl"]["value"], 3))
         else:

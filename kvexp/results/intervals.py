@@ -10,7 +10,8 @@ from kvexp.results.records import RowRecord
 TAIL = 0.025
 RESAMPLES = 4000
 MIN_CONTEXTS = 10
-MIN_VARYING = 5  # contexts that differ from their task's commonest value
+# Contexts that differ from their task's commonest value. Six is the fewest with which a sign test reaches 5%.
+MIN_VARYING = 6
 
 # A score lies in [0, 100] and a difference in [-100, 100]. An unbounded value has no conservative bound.
 Scale = Literal["score", "difference", "unbounded"]

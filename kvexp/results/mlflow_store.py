@@ -14,6 +14,9 @@ from urllib.parse import quote, urlencode
 
 from filelock import FileLock
 
+from kvexp.errors import KvexpError
+from kvexp.results.database import writing_to
+
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
@@ -69,7 +72,7 @@ def connect(output_dir: Path) -> Iterator["MlflowClient"]:
     """Call with `publishing_lock` held."""
     uri = server_uri()
     if uri is None:
-        prepare_local(output_dir)
+        _prepare_local(output_dir)
     client = _client(uri or local_uri(output_dir))
     with _environment(_FIRST_CONTACT):
         client.search_experiments(max_results=1)
@@ -77,7 +80,33 @@ def connect(output_dir: Path) -> Iterator["MlflowClient"]:
         yield client
 
 
-def prepare_local(output_dir: Path) -> None:
+def open_local(output_dir: Path) -> str:
+    """Make the database ready for the UI, and return the id of the experiment that has the newest run."""
+    database = output_dir / DATABASE_FILE
+    if not database.exists():
+        raise KvexpError(
+            f"{output_dir} has no {DATABASE_FILE}: its runs went to an MLflow server, or were never logged. "
+            "With MLFLOW_TRACKING_URI unset, `python -m kvexp report` logs the last grid here."
+        )
+    try:
+        with writing_to(output_dir), publishing_lock(output_dir):
+            _prepare_local(output_dir)
+        with closing(sqlite3.connect(database, timeout=60)) as connection:
+            found = connection.execute("SELECT experiment_id FROM runs ORDER BY start_time DESC LIMIT 1").fetchone()
+    except sqlite3.DatabaseError as error:
+        raise KvexpError(f"Cannot open {database}: {error}.") from error
+    return str(found[0]) if found else "0"
+
+
+def become_server(output_dir: Path, port: int) -> None:
+    """Replace this process with MLflow's UI, so that Ctrl-C and signals reach it directly."""
+    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    command += ["--backend-store-uri", local_uri(output_dir), "--default-artifact-root", artifact_root(output_dir)]
+    command += ["--no-serve-artifacts", "--uvicorn-opts", "--log-level warning"]
+    os.execve(sys.executable, command, _QUIET | _SERVER | dict(os.environ))
+
+
+def _prepare_local(output_dir: Path) -> None:
     """Create the database if need be, and point its artifacts at where the folder is now."""
     database = output_dir / DATABASE_FILE
     if not database.exists():
@@ -99,20 +128,6 @@ def prepare_local(output_dir: Path) -> None:
             connection.execute(
                 "UPDATE runs SET artifact_uri = ? || '/' || run_uuid || '/artifacts' WHERE experiment_id = ?", values
             )
-
-
-def latest_experiment(output_dir: Path) -> str:
-    with closing(sqlite3.connect(output_dir / DATABASE_FILE, timeout=60)) as connection:
-        found = connection.execute("SELECT experiment_id FROM runs ORDER BY start_time DESC LIMIT 1").fetchone()
-    return str(found[0]) if found else "0"
-
-
-def become_server(output_dir: Path, port: int) -> None:
-    """Replace this process with MLflow's UI, so that Ctrl-C and signals reach it directly."""
-    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
-    command += ["--backend-store-uri", local_uri(output_dir), "--default-artifact-root", artifact_root(output_dir)]
-    command += ["--no-serve-artifacts", "--uvicorn-opts", "--log-level warning"]
-    os.execve(sys.executable, command, _QUIET | _SERVER | dict(os.environ))
 
 
 def _client(uri: str) -> "MlflowClient":

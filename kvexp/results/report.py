@@ -1,12 +1,128 @@
-"""`report.html` and the exported tables of one grid."""
+"""`report.html`: one grid on one self-contained page."""
 
+import base64
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from kvexp.results import wording
 from kvexp.results.analysis import Analysis
+from kvexp.results.figures import against_ratio, heat_map
+from kvexp.results.metrics import curves, scalars
+from kvexp.results.naming import differing, settings
+from kvexp.results.paper_tables import write_tables
+from kvexp.results.records import POSITION_BINS, SHARED_PHASES, TOKEN_CLASSES
 from kvexp.results.store import Grid, Store
-from kvexp.results.tables import runs_table
+from kvexp.results.summary import Summary, total_usage
+from kvexp.results.viewer import viewer_data
+
+_MAP_COLOURS = "RdBu"
+_NOT_IN_TITLES = ("budget", "model.name", "model.revision", "dataset.name", "dataset.tasks")
+_MEASURES = {
+    "score": lambda summary: summary["scores"] and summary["scores"]["mean"],
+    "KL from the uncompressed model (nats a token)": lambda summary: summary["fidelity"].get("kl"),
+}
 
 
 def write_report(store: Store, grid: Grid, analyses: Sequence[Analysis], path: Path) -> None:
-    path.write_text(runs_table(analyses).to_html(index=False), encoding="utf-8")
+    """Also writes the exported tables, in `tables/` beside the page."""
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+    complete = [(analysis, analysis.summary) for analysis in analyses if analysis.summary]
+    page = environment.get_template("report.html").render(
+        grid=grid,
+        analyses=analyses,
+        runs=[_run(analysis, summary) for analysis, summary in complete],
+        groups=_groups(analyses),
+        settings=_shared_settings(analyses),
+        phases=list(dict.fromkeys(phase for _, summary in complete for phase in summary["seconds"])),
+        map_scale=_embedded(heat_map(np.linspace(0, 2, 64)[None], _MAP_COLOURS, 2), "png"),
+        data={
+            "classes": TOKEN_CLASSES,
+            "usage": [_usage(analysis.name, summary) for analysis, summary in complete],
+            "viewer": viewer_data(store, analyses),
+        },
+        wording=wording,
+        classes=TOKEN_CLASSES,
+        shared_phases=SHARED_PHASES,
+    )
+    write_tables(analyses, path.with_name("tables"))
+    draft = path.with_suffix(".part")
+    draft.write_text(page, encoding="utf-8", errors="replace")
+    draft.replace(path)
+
+
+def _run(analysis: Analysis, summary: Summary) -> dict[str, Any]:
+    kept = np.array(summary["kept_per_head"])  # [layer, KV head]
+    positions = curves(summary)["keep_rate/by_position"]
+    return {
+        "name": analysis.name,
+        "summary": summary,
+        "metrics": scalars(analysis),
+        "kept": kept,
+        "map": _embedded(heat_map(kept.T / (kept.mean() or 1), _MAP_COLOURS, 2), "png"),
+        "positions": [positions.get(step) for step in range(POSITION_BINS)],
+    }
+
+
+def _groups(analyses: Sequence[Analysis]) -> list[dict[str, Any]]:
+    """Runs with the same model, prompts and rows: only their scores belong on one axis or in one table."""
+    members: dict[tuple[str, str], list[Analysis]] = defaultdict(list)
+    for analysis in analyses:
+        members[analysis.run.cell.baseline_key, analysis.run.row_set].append(analysis)
+    firsts = [group[0].run.cell for group in members.values()]
+    telling = [key for key in differing(firsts) if not key.startswith("press.") and key not in _NOT_IN_TITLES]
+    groups = []
+    for group in members.values():
+        values, rows = settings(group[0].run.cell), group[0].run.rows
+        pictures = {label: against_ratio(group, measure, label) for label, measure in _MEASURES.items()}
+        tasks = list(dict.fromkeys(row.task for row in rows))
+        scored = [(a.name, a.summary["scores"]) for a in group if a.summary and a.summary["scores"]]
+        groups.append(
+            {
+                "title": ", ".join(
+                    [str(values.get("model.name")), f"dataset {values.get('dataset.name')}"]
+                    + [f"{key}={values[key]}" for key in telling if key in values]
+                    + [f"{wording.counted(len(rows), 'row')} in {wording.counted(len(tasks), 'task')}"]
+                ),
+                "pictures": {label: _embedded(svg, "svg+xml") for label, svg in pictures.items() if svg},
+                "tasks": tasks,
+                "scores": scored,
+                "buckets": [(a.name, a.summary["buckets"]) for a in group if a.summary and a.summary["buckets"]],
+                "differences": {
+                    role: [(a.name, a.differences[role]) for a in group if role in a.differences]
+                    for role in ("twin", "baseline")
+                },
+            }
+        )
+    return groups
+
+
+def _shared_settings(analyses: Sequence[Analysis]) -> dict[str, Any]:
+    flat = [settings(analysis.run.cell) for analysis in analyses] or [{}]
+    return {key: value for key, value in flat[0].items() if all(other.get(key, ...) == value for other in flat)}
+
+
+def _usage(name: str, summary: Summary) -> dict[str, Any]:
+    """Tokens and kept tokens by class, for each task and each layer; the page divides them."""
+    total = total_usage(summary)
+    by_task = [
+        [task, usage["class_tokens"], np.mean(usage["class_kept"], axis=0).round(2).tolist()]
+        for task, usage in summary["usage"].items()
+    ]
+    layers = total["class_kept"].round(2).tolist()
+    return {"name": name, "tasks": by_task, "tokens": total["class_tokens"].tolist(), "layers": layers}
+
+
+def _embedded(picture: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"

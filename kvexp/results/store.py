@@ -200,8 +200,9 @@ class Store:
         columns = f"key, score, prediction, details, arrays, view, {'keep' if masks else 'NULL'}"
         for start in range(0, len(rows), _ROWS_PER_READ):
             chunk = rows[start : start + _ROWS_PER_READ]
+            slots = ",".join("?" * len(chunk))
             records = self._database.query(
-                f"SELECT {columns} {_OF_CELL} AND row IN (SELECT id FROM keys WHERE key IN (?{',?' * (len(chunk) - 1)}))",
+                f"SELECT {columns} {_OF_CELL} AND row IN (SELECT id FROM keys WHERE key IN ({slots}))",
                 cell_key,
                 *(row.key for row in chunk),
             )

@@ -48,9 +48,6 @@ def to_latex(table: pd.DataFrame) -> str:
     return "".join(f"{next(rules) if line == chr(92) + 'hline' else line}\n" for line in lines)
 
 
-FORMATS: dict[str, Callable[[pd.DataFrame], str]] = {"csv": to_csv, "md": to_markdown, "tex": to_latex}
-
-
 def _tabulate(table: pd.DataFrame, escape: Callable[[str], str], style: str) -> str:
     def shown(value: Any) -> str:
         if isinstance(value, float):

@@ -3,7 +3,7 @@
 from kvexp.results.intervals import Estimate
 
 BOUND_MARK = "†"
-BOUND_LEGEND = "Too few rows or too little variation for a bootstrap: the interval is a conservative bound."
+BOUND_LEGEND = "A conservative bound: too few rows or too little variation for a bootstrap."
 
 
 def number(value: float, digits: int = 1, signed: bool = False) -> str:
