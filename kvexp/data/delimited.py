@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from kvexp.data.records import RecordError, find_column, plain_name
@@ -43,8 +44,11 @@ def _answer_cell(cell: str) -> str | list[str]:
     """A list of quoted strings, as JSON, Python or NumPy print it, is several answers. `[1, 2]` is one."""
     if not re.fullmatch(rf"\s*\[\s*(?:{_QUOTED}\s*+,?\s*+)*+\]\s*", cell):
         return cell
+    with suppress(ValueError):
+        return json.loads(cell)
     try:
-        return [json.loads(item) if item[0] == '"' else ast.literal_eval(item) for item in re.findall(_QUOTED, cell)]
+        # Item by item, because NumPy prints no commas and Python would join the strings.
+        return [ast.literal_eval(item) for item in re.findall(_QUOTED, cell)]
     except (ValueError, SyntaxError):
         raise RecordError(f"the answer {cell[:60]} looks like a list, but has a bad escape or line break") from None
 

@@ -26,6 +26,8 @@ def _read(settings: FileSettings) -> Iterator[tuple[str, Row]]:
             task = task_of(record, settings.columns)
             metric = metric_for_task(settings.metric, task)
             row = to_row(record, settings.columns, index=index, task=task, metric=metric)
+            if row.answers == ("",) and not row.question.strip():
+                raise RecordError("the row has neither a question nor an answer; delete it if it is a note or a total")
             if sum(map(len, (row.context, row.question, row.answer_prefix, *row.answers))) > MAX_ROW_CHARACTERS:
                 raise RecordError(TOO_LARGE)
         except RecordError as error:

@@ -30,8 +30,14 @@ def _open(source: str, label: str, *, split: str, hint: str, **options: str | No
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     if Path(source).is_dir():
         datasets.disable_progress_bars()
+    saved = Path(source, options.get("data_dir") or options.get("name") or "")  # where save_to_disk may have written
     try:
-        table = datasets.load_dataset(source, split=split, **options)
+        if (saved / "state.json").is_file():
+            table = datasets.load_from_disk(saved)
+        elif (saved / "dataset_dict.json").is_file():
+            table = datasets.load_from_disk(saved / split)
+        else:
+            table = datasets.load_dataset(source, split=split, **options)
     except Exception as error:  # the Hub client, fsspec, Arrow and datasets each have their own kinds
         cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else error
         raise KvexpError(f"{label} cannot be loaded: {' '.join(str(cause).split()).rstrip('.')}. {hint}") from None
@@ -132,7 +138,7 @@ def load_benchmark(settings: BenchmarkSettings, *, seed: int) -> Sequence[Row]:
         for column in ("context", "question", columns.answer):
             if column not in record:
                 raise RecordError(f"no column {column!r}. {hint}")
-        # The benchmarks are scored whole, so even an empty context stays: the mathematical ones have no other kind.
+        # A benchmark is scored whole, so a row with an empty context stays. The mathematical ones may have no other.
         row = to_row(record, columns, index=index, task=task, metric=metrics[task], needs_context=False)
         classes = tuple(record.get("all_classes") or ())
         if row.metric == "longbench_class" and not classes:

@@ -1,5 +1,6 @@
 """One question about one context, and the two containers that keep many of them out of memory."""
 
+import errno
 import hashlib
 import json
 import pickle
@@ -10,6 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import overload
+
+from kvexp.errors import KvexpError
 
 
 def _digest(text: str) -> str:
@@ -72,7 +75,13 @@ def spool(rows: Iterable[Row]) -> LazyRows:
 
     weakref.finalize(fetch, file.close)
     offsets = []
-    for row in rows:
-        offsets.append(file.tell())
-        pickle.dump(row, file)
+    try:
+        for row in rows:
+            offsets.append(file.tell())
+            pickle.dump(row, file)
+        file.flush()
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        raise KvexpError(f"{tempfile.gettempdir()} has no room for the rows; set TMPDIR to a larger disk") from None
     return LazyRows(offsets, fetch)

@@ -44,9 +44,9 @@ _ROWS = (
         "Tuesday",
     ),
     (
-        f"{_FERRY} She has sailed this route for twenty years, always with a black cat aboard. A ticket costs seven coins, "
-        "and children ride free. In winter the crossing takes twice as long, because the boat must steer around "
-        "the drifting ice floes.",
+        f"{_FERRY} She has sailed this route for twenty years, always with a black cat aboard. A ticket costs "
+        "seven coins, and children ride free. In winter the crossing takes twice as long, because the boat must "
+        "steer around the drifting ice floes.",
         "How many coins does a ticket cost?",
         "A ticket costs",
         "seven",

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 _CONTROL = re.compile(r"[\x00-\x1f]")
+_NO_BREAK_SPACE = re.compile("[\u00a0\u202f]")
 # Scripts written without spaces count by character: Thai, Lao, Burmese, Khmer, kana and Han.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
@@ -14,7 +15,7 @@ ARTICLES = frozenset(("a", "an", "the"))
 
 
 def _fold(text: str) -> str:
-    return unicodedata.normalize("NFC", text).lower()
+    return _NO_BREAK_SPACE.sub(" ", unicodedata.normalize("NFC", text)).lower()
 
 
 def contains(prediction: str, reference: str) -> float:

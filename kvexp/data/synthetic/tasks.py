@@ -110,7 +110,7 @@ def multi_value(request: Request) -> Draft:
     return Draft(
         _coded_text(_hide(request, needles, request.filler(prose))),
         f"What are the four access codes for the {name}?",
-        f"The four access codes for the {name} are",
+        f"The access codes for the {name} are",
         codes,
     )
 
@@ -140,12 +140,12 @@ _CONSONANTS = "".join(letter for letter in string.ascii_lowercase if letter not 
 def variable_tracking(request: Request) -> Draft:
     rng = request.rng("facts")
     names, (value,) = _invented(rng, 5, _CONSONANTS.upper(), 3), _codes(rng, 1, digits=5)
-    chain = [f"Set {name} = {source}." for name, source in zip(names, [value, *names], strict=False)]
+    chain = [f"Variable {name} = {source}." for name, source in zip(names, [value, *names], strict=False)]
     text = _hide(request, chain, request.filler(noise), ordered=True)
     return Draft(
         f"Variables are set somewhere in this text, some of them to other variables. Follow them.\n\n{text}\n\n",
         f"Which five variables hold the value {value}?",
-        f"The five variables that hold the value {value} are",
+        f"The five variables that hold the value {value} are Variable",
         names,
     )
 
@@ -187,7 +187,7 @@ def frequent_words(request: Request) -> Draft:
         f"This signal is made of nonsense words and static (~). Count how often each word is sent.\n\n"
         f"{' '.join(words)}\n\n",
         "Leaving out the static, which three words are sent most often?",
-        "The three words sent most often are",
+        "The three words sent most often are:",
         ranks[1:4],
     )
 
@@ -202,9 +202,9 @@ FAMILIES = {
     "niah_single_1": Family(single_key, 12),
     "niah_multikey_1": Family(multi_key, 12),
     "niah_multikey_3": Family(uuid_keys, 40),
-    "niah_multivalue": Family(multi_value, 48),
+    "niah_multivalue": Family(multi_value, 44),
     "niah_multiquery": Family(multi_query, 48),
-    "vt": Family(variable_tracking, 28),
+    "vt": Family(variable_tracking, 32),
     "cwe": Family(common_words, 48),
     "fwe": Family(frequent_words, 24),
 }

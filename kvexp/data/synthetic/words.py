@@ -14,7 +14,7 @@ ADJECTIVES = _list(
 
 # None is part of another, or of a word in a prompt, because answers are matched as substrings.
 NOUNS = _list(
-    """acorn almond anchor antler apple apron arrow badger bagel balloon bamboo banana banjo barrel basket beaver
+    """acorn almond anchor antler apple apron attic badger bagel balloon bamboo banana banjo barrel basket beaver
     beetle bicycle biscuit blanket bonnet bottle bracelet broom bucket buffalo button cabbage cactus camel camera
     candle canoe canyon carpet carrot castle cellar cherry chimney circus clover coconut comet compass cookie
     cottage cradle crayon cricket crystal curtain cushion daisy diamond dolphin donkey dragon eagle elbow engine

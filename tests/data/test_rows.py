@@ -1,0 +1,68 @@
+import errno
+import pickle
+import tracemalloc
+from dataclasses import fields, replace
+
+import pytest
+
+from kvexp.data.rows import Row, spool
+from kvexp.errors import KvexpError
+
+ROW = Row(
+    index=3,
+    task="t",
+    context="abc",
+    question="q",
+    answer_prefix="p",
+    answers=("x", "y"),
+    max_new_tokens=5,
+    metric="contains",
+)
+
+
+def test_the_key_covers_every_field_but_the_index():
+    changed = {"answers": ("xy",), "max_new_tokens": None, "buckets": ("b",), "classes": ("c",)}
+    others = [replace(ROW, **{field.name: changed.get(field.name, "other")}) for field in fields(Row)[1:]]
+    assert len({row.key for row in [ROW, *others]}) == len(fields(Row))
+    assert replace(ROW, index=4).key == ROW.key
+    assert replace(ROW, question="qp", answer_prefix="").key != ROW.key
+
+
+def test_the_context_key_is_the_sha256_of_the_context():
+    assert ROW.context_key == "ba7816bf8f01cfea414140de5dae2223"  # the "abc" vector of FIPS 180
+
+
+def test_a_row_survives_pickling():
+    copy = pickle.loads(pickle.dumps(ROW))
+    assert (copy, copy.key) == (ROW, ROW.key)
+
+
+def test_spooled_rows_behave_as_a_list():
+    rows = [replace(ROW, index=index) for index in range(5)]
+    spooled = spool(rows)
+    assert (list(spooled), spooled[-1], spooled[2], list(spooled[1::2])) == (rows, rows[-1], rows[2], rows[1::2])
+    assert list(spool(rows)[3:]) == rows[3:]  # the slice outlives its parent
+    with pytest.raises(IndexError):
+        spooled[5]
+
+
+def test_a_full_disk_names_the_remedy(monkeypatch):
+    def full(row, file):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(pickle, "dump", full)
+    with pytest.raises(KvexpError, match="set TMPDIR"):
+        spool([ROW])
+
+
+def test_memory_does_not_grow_with_the_number_of_rows(load, tmp_path):
+    line = '{"context": "%s", "question": "q", "answer": "a"}\n' % ("word " * 20_000)
+    (tmp_path / "rows.jsonl").write_text(line * 200)  # 20 MB
+    tracemalloc.start()
+    try:
+        keys = [row.key for row in load("file", path=tmp_path / "rows.jsonl")]
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(keys) == 200
+    assert peak < 3_000_000
