@@ -103,7 +103,8 @@ def _export(store: "Store", arguments: argparse.Namespace, console: "Console") -
 def _ui(store: "Store", arguments: argparse.Namespace, console: "Console") -> None:
     """Open MLflow on the output folder, for this machine only."""
     from kvexp.results.console import say
-    from kvexp.results.mlflow_store import become_server, open_local, runs_page
+    from kvexp.results.mlflow_store import become_server, open_local
+    from kvexp.results.mlflow_view import runs_page
 
     port = _free_port(arguments.port)
     experiment_id = open_local(store.output_dir)

@@ -12,7 +12,7 @@ from kvexp.results.records import Result, RowRecord
 from kvexp.results.store import Grid, Store
 
 PREDICTIONS_TABLE = "predictions_table.json"
-_TABLE_COLUMNS = ("row", "task", "question", "answers", "prediction", "score")
+_TABLE_COLUMNS = ("task", "prediction", "answers", "score", "question", "row")  # the UI opens with the first four
 _TABLE_CELL_LENGTH = 500
 
 
@@ -64,8 +64,8 @@ def _write_predictions(store: Store, analysis: Analysis, folder: Path) -> None:
     with (folder / "predictions.jsonl").open("wb") as file:
         for row, result in store.results(analysis.run.cell.key, rows, masks=True):
             file.write(orjson.dumps(prediction_record(row, result), option=options))
-            texts = (row.question, " | ".join(row.answers), result.prediction)
-            table.append((row.index, row.task, *map(_shortened, texts), result.score))
+            texts = (row.task, result.prediction, " | ".join(row.answers))
+            table.append((*map(_shortened, texts), result.score, _shortened(row.question), row.index))
     # The layout of MLflow's `log_table`, which itself would append to the table of an earlier attempt.
     (folder / PREDICTIONS_TABLE).write_bytes(orjson.dumps({"columns": _TABLE_COLUMNS, "data": table}))
 

@@ -71,7 +71,7 @@ def _print_columns(console: Console, columns: Sequence[Column], wrapping: str) -
     """Only the column named `wrapping` gives way in a narrow terminal; numbers are never cut."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for header, _ in columns:
-        left = header in (wrapping, "run") or header.endswith("interval")
+        left = header not in ("rows", "removed", "score", "KL", "A", "B")
         table.add_column(Text(header), justify="left" if left else "right", no_wrap=header != wrapping, overflow="fold")
     for line in zip(*(cells for _, cells in columns), strict=True):
         table.add_row(*line)
@@ -84,9 +84,9 @@ def _print_columns(console: Console, columns: Sequence[Column], wrapping: str) -
 
 def _difference(found: Estimate, detailed: bool) -> Text:
     clear = excludes_zero(found)
-    text = "*" * clear + number(found["value"], signed=True)
+    text = number(found["value"], signed=True).rjust(6) + ("*" if clear else " ")
     style = "" if not clear else "green" if found["value"] > 0 else "red"
-    return Text(f"{text} {interval(found, signed=True):>15}" if detailed else text, style=style)
+    return Text(f"{text} {interval(found, signed=True)}" if detailed else text, style=style)
 
 
 def _columns(analyses: Sequence[Analysis], detailed: Sequence[str]) -> list[Column]:

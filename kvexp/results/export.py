@@ -131,7 +131,8 @@ def _metrics(dataset: dict[str, Any], lines: Sequence[_Line]) -> Any:
         case "ruler" | "synthetic":
             return {task: {"string_match": round(fmean(tasks[task]), 2)} for task in sorted(tasks)}
         case "longbench" | "longbench_e":
-            return {name: round(fmean(buckets[name]), 2) for name in sorted(buckets)} or round(fmean(scores), 2)
+            by_length = {name: round(fmean(buckets[name]), 2) for name in sorted(buckets)}
+            return by_length if buckets else round(fmean(scores), 2)
         case "longbench_v2":
             return {name: fmean(found) / 100 for name, found in {"average": scores, **buckets}.items()}
         case "infinitebench":

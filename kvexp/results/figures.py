@@ -67,7 +67,7 @@ def budget_histogram(name: str, summary: Summary) -> bytes:
 def heat_map(values: np.ndarray, colours: str, top: float) -> bytes:
     """One pixel a value, from 0 to `top`, as PNG. The page scales it."""
     buffer = io.BytesIO()
-    imsave(buffer, values, vmin=0, vmax=top, cmap=colours, format="png", metadata={"Software": None})
+    imsave(buffer, values, vmin=0, vmax=top, cmap=colours, format="png")
     return buffer.getvalue()
 
 

@@ -23,7 +23,7 @@ class Published:
     table: "pd.DataFrame"  # one line a run, in the grid's order
     analyses: list[Analysis]
     report: Path
-    link: str | None  # the grid's runs on an MLflow server; None for the local store
+    link: str | None  # the runs table on an MLflow server; None for the local store
     problem: str | None  # why MLflow is not up to date
 
 

@@ -17,8 +17,6 @@ _LATEX = {char: rf"\{char}" for char in "&%$#_{}"} | {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "†": r"\dag{}",
-    "[": "{[}",  # these two would be read as arguments of the line break before them
-    "*": "{*}",
 }
 
 
@@ -43,9 +41,15 @@ def to_markdown(table: pd.DataFrame) -> str:
 
 def to_latex(table: pd.DataFrame) -> str:
     """Needs the booktabs package."""
-    lines = _tabulate(table, lambda text: text.translate(str.maketrans(_LATEX)), "latex_raw").splitlines()
-    rules = iter((r"\toprule", r"\midrule", r"\bottomrule"))
-    return "".join(f"{next(rules) if line == chr(92) + 'hline' else line}\n" for line in lines)
+
+    def escape(text: str) -> str:
+        # A leading bracket or star would be read as an argument of the line break before it.
+        return "{}" * text.startswith(("[", "*")) + text.translate(str.maketrans(_LATEX))
+
+    text = _tabulate(table, escape, "latex_raw")  # tabulate's booktabs style has its own, weaker, escaping
+    for rule in ("toprule", "midrule", "bottomrule"):
+        text = text.replace("hline\n", f"{rule}\n", 1)
+    return text
 
 
 def _tabulate(table: pd.DataFrame, escape: Callable[[str], str], style: str) -> str:

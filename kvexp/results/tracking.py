@@ -1,7 +1,6 @@
 """Bring MLflow up to date with the store: one MLflow run for each run, changed in place."""
 
 import json
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +11,16 @@ from kvexp.errors import KvexpError
 from kvexp.results import metrics
 from kvexp.results.analysis import Analysis
 from kvexp.results.artifacts import PREDICTIONS_TABLE, write_artifacts
-from kvexp.results.mlflow_store import LOCAL_TAG, artifact_root, connect, runs_page, server_uri, without_credentials
+from kvexp.results.mlflow_store import (
+    LOCAL_TAG,
+    artifact_root,
+    connect,
+    repair_artifact_paths,
+    scratch_folder,
+    server_uri,
+    without_credentials,
+)
+from kvexp.results.mlflow_view import VIEW_TAG, runs_page, saved_view
 from kvexp.results.naming import settings
 from kvexp.results.store import Grid, Store
 
@@ -22,15 +30,19 @@ if TYPE_CHECKING:
     from mlflow.entities import Run as MlflowRun
 
 RUN_TAG = "kvexp.run"
-# Each of these is set after the work that it stands for, so work that was cut short is done again.
-_RESULTS_TAG = "kvexp.state.results"
-_NUMBERS_TAG = "kvexp.state.numbers"
-_REPORT_TAG = "kvexp.state.report"
+# The UI hides tags that start with "mlflow.". Each of these three is set after the work that it stands for,
+# so work that was cut short is done again.
+_RESULTS_TAG = "mlflow.kvexp.results"
+_NUMBERS_TAG = "mlflow.kvexp.numbers"
+_REPORT_TAG = "mlflow.kvexp.report"
+# What kvexp last wrote: a name or a description that differs from it is the user's own, and stays.
+_NAME_TAG = "mlflow.kvexp.name"
+_NOTE_TAG = "mlflow.kvexp.note"
 _MAX_PARAM_LENGTH = 6000
 
 
 def track(store: Store, grid: Grid, analyses: Sequence[Analysis], report: Path, report_state: str) -> str | None:
-    """Log what MLflow lacks. Returns a link to the grid's runs when they are on a server."""
+    """Log what MLflow lacks. Returns a link to the runs when they are on a server."""
     by_experiment: dict[str, list[Analysis]] = defaultdict(list)
     for analysis in analyses:
         by_experiment[str(analysis.run.cell.config["experiment_name"])].append(analysis)
@@ -38,7 +50,7 @@ def track(store: Store, grid: Grid, analyses: Sequence[Analysis], report: Path, 
     try:
         with connect(store.output_dir) as client:
             for name, members in by_experiment.items():
-                experiment_id = _experiment(client, name, None if uri else artifact_root(store.output_dir))
+                experiment_id = _experiment(client, name, store.output_dir)
                 logged = _logged_runs(client, experiment_id, [analysis.run.id for analysis in members])
                 for analysis in members:
                     run = logged.get(analysis.run.id) or client.create_run(
@@ -47,7 +59,7 @@ def track(store: Store, grid: Grid, analyses: Sequence[Analysis], report: Path, 
                     _log_numbers(client, run, store, grid, analysis)
                     _log_grid(client, run, grid, analysis, report, report_state)
                 if uri and uri.startswith("http"):
-                    link = runs_page(without_credentials(uri), experiment_id, grid.id)
+                    link = runs_page(without_credentials(uri), experiment_id)
     # MLflow passes on the errors of requests, SQLAlchemy and every artifact backend, which share no base class.
     except Exception as error:
         raise KvexpError(
@@ -67,23 +79,27 @@ def _cause(error: BaseException) -> str:
     return " ".join(text.split())[:300].rstrip(".")
 
 
-def _experiment(client: "MlflowClient", name: str, location: str | None) -> str:
+def _experiment(client: "MlflowClient", name: str, output_dir: Path) -> str:
     from mlflow.exceptions import MlflowException
 
-    experiment = client.get_experiment_by_name(name)
-    if experiment is None:
-        # Without this kind the UI opens on its GenAI pages.
-        tags = {"mlflow.experimentKind": "custom_model_development"} | ({LOCAL_TAG: "yes"} if location else {})
+    location = None if server_uri() else artifact_root(output_dir)
+    if client.get_experiment_by_name(name) is None:
         try:
-            return client.create_experiment(name, artifact_location=location, tags=tags)
+            client.create_experiment(name, artifact_location=location)
         except MlflowException as error:
-            experiment = client.get_experiment_by_name(name)  # a command with another output_dir was quicker
-            if error.error_code != "RESOURCE_ALREADY_EXISTS" or experiment is None:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":  # else a command with another output_dir was quicker
                 raise
-    if experiment.lifecycle_stage != "active":
+    experiment = client.get_experiment_by_name(name)
+    if experiment is None or experiment.lifecycle_stage != "active":
         raise KvexpError(f"its experiment '{name}' was deleted; restore it, or set another experiment_name")
+    # Without this kind the UI opens on its GenAI pages.
+    tags = {"mlflow.experimentKind": "custom_model_development", VIEW_TAG: saved_view()}
+    if location:
+        tags[LOCAL_TAG] = "yes"
+    for key in tags.keys() - experiment.tags.keys():
+        client.set_experiment_tag(experiment.experiment_id, key, tags[key])
     if location and experiment.artifact_location != location:  # "Default", or one made in the UI
-        client.set_experiment_tag(experiment.experiment_id, LOCAL_TAG, "yes")
+        repair_artifact_paths(output_dir)
     return experiment.experiment_id
 
 
@@ -106,14 +122,14 @@ def _log_numbers(client: "MlflowClient", run: "MlflowRun", store: Store, grid: G
     tags = {"kvexp.status": progress.status, "mlflow.note.content": _description(analysis)}
     new_results = logged.get(_RESULTS_TAG) != progress.state
     if new_results:
-        with tempfile.TemporaryDirectory(prefix=".artifacts-", dir=store.output_dir) as folder:
-            write_artifacts(store, grid, analysis, Path(folder))
-            client.log_artifacts(run_id, folder)
+        with scratch_folder(store.output_dir) as folder:
+            write_artifacts(store, grid, analysis, folder)
+            client.log_artifacts(run_id, str(folder))
         tags |= {f"version.{library}": version for library, version in grid.versions.items()}
         tags["mlflow.loggedArtifacts"] = json.dumps([{"path": PREDICTIONS_TABLE, "type": "table"}])
-    if logged.get("mlflow.note.content", "") != logged.get("kvexp.note", ""):
-        del tags["mlflow.note.content"]  # the user has written their own
-    tags["kvexp.note"] = _description(analysis)
+    if logged.get("mlflow.note.content", "") != logged.get(_NOTE_TAG, ""):
+        del tags["mlflow.note.content"]
+    tags[_NOTE_TAG] = _description(analysis)
     # MLflow refuses to change a param, and the same run can come with another batch_size or output_dir.
     params = {key: value for key, value in settings(analysis.run.cell).items() if key not in run.data.params}
     client.log_batch(
@@ -163,6 +179,6 @@ def _log_grid(
         return
     client.log_artifact(run.info.run_id, str(report))
     tags = {"grid": grid.id, f"in_grid_{grid.id}": "yes", "command": grid.command[:5000], _REPORT_TAG: report_state}
-    if run.info.run_name == run.data.tags.get("kvexp.name", run.info.run_name):  # unless the user has renamed it
-        tags |= {"mlflow.runName": analysis.name, "kvexp.name": analysis.name}
+    if run.info.run_name == run.data.tags.get(_NAME_TAG, run.info.run_name):
+        tags |= {"mlflow.runName": analysis.name, _NAME_TAG: analysis.name}
     client.log_batch(run.info.run_id, tags=[RunTag(key, value) for key, value in tags.items()])

@@ -1,9 +1,10 @@
-"""Cells, rows and results that need no model. `benchmarks/store.py` uses them too."""
+"""Cells, rows and results that need no model."""
 
 import zlib
 
 import numpy as np
 
+from kvexp.results.mlflow_store import connect
 from kvexp.results.records import POSITION_BINS, CellRecord, Result, RowRecord, TokenView, Usage
 
 VERSIONS = {"kvexp": "0.1.0", "torch": "2.13.0"}
@@ -113,3 +114,15 @@ def fill(store, cells, rows, result=plausible_result, command="python -m kvexp -
 
 def _uniform(text):
     return (zlib.crc32(text.encode()) * 2654435761 % 2**32) / 2**32
+
+
+def scored(scores):
+    """A `result` for `fill` that takes each row's score from `scores[cell.key]`."""
+    return lambda cell, row: make_result(scores[cell.key][row.index])
+
+
+def logged_runs(output_dir):
+    """The client, and every run that MLflow holds, deleted ones included, oldest first."""
+    with connect(output_dir) as client:
+        experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+        return client, client.search_runs(experiments, run_view_type=3, order_by=["start_time ASC"])

@@ -1,0 +1,34 @@
+"""The saved view that MLflow's runs table opens with. Left alone, it shows no score and cuts the names short."""
+
+import json
+
+VIEW_KEY = "kvexp"
+VIEW_TAG = f"mlflow.sharedViewState.{VIEW_KEY}"
+_NAME = "attributes.`Run Name`"
+_METRICS = (
+    "score/mean",
+    "score/mean_low",
+    "score/mean_high",
+    "ratio/achieved",
+    "vs_baseline/mean",
+    "vs_twin/mean",
+    "fidelity/kl",
+    "guards/floor_activations",
+)
+
+
+def saved_view() -> str:
+    columns = [*(f"metrics.`{name}`" for name in _METRICS), "tags.`kvexp.run`"]
+    state = {
+        "selectedColumns": columns,
+        "columnOrder": [_NAME, *columns],
+        "columnWidths": dict.fromkeys(columns, 135) | {_NAME: 360},
+        "groupBy": {"aggregateFunction": "max", "groupByKeys": [{"mode": "tag", "groupByData": "grid"}]},
+        "useGroupedValuesInCharts": False,  # one curve for each run, not one for each grid
+    }
+    return json.dumps({"name": "Scores by grid", "createdAt": 0, "state": json.dumps(state)})
+
+
+def runs_page(base: str, experiment_id: str) -> str:
+    query = f"workflowType=machine_learning&viewStateShareKey={VIEW_KEY}"
+    return f"{base.rstrip('/')}/#/experiments/{experiment_id}/runs?{query}"

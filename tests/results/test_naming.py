@@ -1,0 +1,42 @@
+from dataclasses import replace
+
+from kvexp.results.naming import differing, metric_part, run_names
+from tests.results.stand_ins import make_cell
+
+
+def names(*cells):
+    return [name for name, _ in run_names(cells)]
+
+
+def test_a_name_gives_press_amount_and_demotion():
+    by_budget = make_cell("tova", ratio=None, budget=64)
+    cells = (make_cell("no_press"), make_cell(ratio=0.9375, demotion=0.25), by_budget)
+    assert names(*cells) == ["no_press", "kvzip ratio=0.9375 demotion=0.25", "tova budget=64"]
+    assert [series for _, series in run_names(cells)] == ["no_press", "kvzip demotion=0.25", "tova"]
+
+
+def test_an_option_is_named_only_for_the_press_in_which_it_varies():
+    cells = [make_cell("snapkv", options={"window": size}) for size in (8, 64)]
+    cells += [make_cell("kvzip", options={"window": 8}, batch_size=4, output_dir="elsewhere")]
+    assert names(*cells) == ["snapkv ratio=0.5 window=8", "snapkv ratio=0.5 window=64", "kvzip ratio=0.5"]
+    assert differing(cells) == ["press.window"]
+
+
+def test_a_setting_that_follows_from_another_is_left_out():
+    cells = [make_cell(model="a"), make_cell(model="b"), make_cell("finch", model="b", query_aware=True)]
+    assert names(*cells) == ["kvzip ratio=0.5 model=a", "kvzip ratio=0.5 model=b", "finch ratio=0.5 model=b"]
+
+
+def test_runs_on_different_datasets_are_told_apart():
+    cell = make_cell()
+    datasets = [{"name": "ruler", "length": 4096}, {"name": "ruler", "length": 8192}, {"name": "file", "path": "a"}]
+    assert names(*(replace(cell, config=cell.config | {"dataset": dataset}) for dataset in datasets)) == [
+        "kvzip ratio=0.5 dataset=ruler dataset.length=4096",
+        "kvzip ratio=0.5 dataset=ruler dataset.length=8192",
+        "kvzip ratio=0.5 dataset=file",
+    ]
+
+
+def test_ordinary_task_names_stay_as_they_are():
+    tasks = ["niah_multikey_3", "repobench-p", "2wikimqa", "xquad.zh", "中文"]
+    assert [metric_part(task) for task in tasks] == tasks
