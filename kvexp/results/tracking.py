@@ -1,6 +1,7 @@
 """Bring MLflow up to date with the store: one MLflow run for each run, changed in place."""
 
 import json
+import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Metric
     from mlflow.entities import Run as MlflowRun
+    from mlflow.store.artifact.artifact_repo import ArtifactRepository
 
 RUN_TAG = "kvexp.run"
 # The UI hides tags that start with "mlflow.". Each of these three is set after the work that it stands for,
@@ -72,10 +74,13 @@ def track(store: Store, grid: Grid, analyses: Sequence[Analysis], report: Path, 
 
 
 def _cause(error: BaseException) -> str:
-    """The innermost error says "Connection refused" where the outermost fills a screen."""
-    while inner := error.__cause__ or error.__context__:
-        error = inner
-    text = (error.strerror if isinstance(error, OSError) else None) or str(error) or type(error).__name__
+    """The system's own error says "Connection refused" where the ones wrapped around it fill a screen."""
+    text = str(error) or type(error).__name__
+    link: BaseException | None = error
+    while link:
+        if isinstance(link, OSError | sqlite3.Error):
+            text = getattr(link, "strerror", None) or str(link)
+        link = link.__cause__ or link.__context__
     return " ".join(text.split())[:300].rstrip(".")
 
 
@@ -109,6 +114,13 @@ def _logged_runs(client: "MlflowClient", experiment_id: str, run_ids: Sequence[s
     return {run: matches[0] for run, matches in found.items() if matches}
 
 
+def _repository(client: "MlflowClient", run: "MlflowRun") -> "ArtifactRepository":
+    """The client's own is cached by run id, and in a notebook would go on writing to where a folder used to be."""
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+    return get_artifact_repository(run.info.artifact_uri, tracking_uri=client.tracking_uri)
+
+
 def _log_numbers(client: "MlflowClient", run: "MlflowRun", store: Store, grid: Grid, analysis: Analysis) -> None:
     from mlflow.entities import Param, RunTag
 
@@ -124,7 +136,7 @@ def _log_numbers(client: "MlflowClient", run: "MlflowRun", store: Store, grid: G
     if new_results:
         with scratch_folder(store.output_dir) as folder:
             write_artifacts(store, grid, analysis, folder)
-            client.log_artifacts(run_id, str(folder))
+            _repository(client, run).log_artifacts(str(folder))
         tags |= {f"version.{library}": version for library, version in grid.versions.items()}
         tags["mlflow.loggedArtifacts"] = json.dumps([{"path": PREDICTIONS_TABLE, "type": "table"}])
     if logged.get("mlflow.note.content", "") != logged.get(_NOTE_TAG, ""):
@@ -177,7 +189,7 @@ def _log_grid(
 
     if run.data.tags.get(_REPORT_TAG) == report_state:
         return
-    client.log_artifact(run.info.run_id, str(report))
+    _repository(client, run).log_artifact(str(report))
     tags = {"grid": grid.id, f"in_grid_{grid.id}": "yes", "command": grid.command[:5000], _REPORT_TAG: report_state}
     if run.info.run_name == run.data.tags.get(_NAME_TAG, run.info.run_name):
         tags |= {"mlflow.runName": analysis.name, _NAME_TAG: analysis.name}

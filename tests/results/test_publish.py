@@ -155,14 +155,16 @@ def test_an_incomplete_run_has_no_score_and_is_completed_in_place(store):
     assert "does not fit" not in finished[0].data.tags["mlflow.note.content"]
 
 
-@pytest.mark.parametrize("step", ["log_artifacts", "set_terminated", "log_artifact"])
+@pytest.mark.parametrize(
+    "step", ["mlflow.MlflowClient.log_batch", "mlflow.MlflowClient.set_terminated", "kvexp.results.tracking._log_grid"]
+)
 def test_publishing_cut_short_is_finished_by_the_next(store, monkeypatch, step):
     def interrupt(*arguments, **options):
         raise KeyboardInterrupt  # which nothing catches, so MLflow is left as after a kill
 
     grid_id = fill(store, [PLAIN], ROWS, SCORES)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(f"mlflow.MlflowClient.{step}", interrupt)
+        patch.setattr(step, interrupt)
         publish(store, grid_id)
     publish(store, grid_id)
     client, [run] = logged_runs(store.output_dir)
@@ -203,10 +205,11 @@ def test_a_moved_or_copied_folder_keeps_its_artifacts(store, tmp_path, move):
     move(store.output_dir, target)
     with Store(target) as moved:
         assert publish(moved, fill(moved, [PLAIN, DEMOTED], ROWS, SCORES)).problem is None
-    client, runs = logged_runs(target)
-    assert [len(artifact(client, run, "predictions.jsonl").read_text().splitlines()) for run in runs] == [4, 4]
-    assert [Path(unquote(run.info.artifact_uri)).is_relative_to(target) for run in runs] == [True, True]
-    assert len(list(target.glob("artifacts/*/artifacts/report.html"))) == 2
+    _, runs = logged_runs(target)
+    folders = [Path(unquote(run.info.artifact_uri)) for run in runs]
+    assert [folder.is_relative_to(target) for folder in folders] == [True, True]
+    assert [len((folder / "predictions.jsonl").read_text().splitlines()) for folder in folders] == [4, 4]
+    assert ["demotion=0.25" in (folder / "report.html").read_text() for folder in folders] == [True, True]
     assert len(list(store.output_dir.glob("artifacts/*"))) == (move is shutil.copytree)
 
 
