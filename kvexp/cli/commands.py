@@ -73,7 +73,7 @@ def _report(store: "Store", arguments: argparse.Namespace, console: "Console") -
     published = publish(store, store.grid(arguments.grid).id, rebuild=True)
     print_summary(published, console)
     if published.problem:
-        raise KvexpError(published.problem)
+        raise KvexpError("The report is rebuilt, but MLflow is not up to date.")
 
 
 def _compare(store: "Store", arguments: argparse.Namespace, console: "Console") -> None:

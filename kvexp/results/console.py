@@ -22,24 +22,29 @@ Column = tuple[str, list[Text]]
 
 
 def print_summary(published: Published, console: Console) -> None:
-    """The cells, their floors and failures, and where to look next. `published.problem` is left to the caller."""
+    """The cells, their floors and failures, and where to look next."""
     print_runs(published.analyses, console)
     say(console, f"Report: {_near(published.report)}")
-    if published.link:
+    if published.problem:
+        say(console, published.problem, "red")
+    elif published.link:
         say(console, f"MLflow: {published.link}")
-    elif not published.problem:
+    else:
         folder = _near(published.output_dir)
         option = "" if folder == "outputs" else f" --output-dir {shlex.quote(folder)}"
         say(console, f"MLflow: python -m kvexp ui{option}")
 
 
 def print_runs(analyses: Sequence[Analysis], console: Console) -> None:
-    # Intervals of the differences go first when the terminal is narrow; the report has them all.
+    # A narrow terminal loses the intervals of the differences, then an achieved ratio that the names already give.
+    room = console.width - _ID_WIDTH - min(_NAME_WIDTH, max((len(a.name) for a in analyses), default=0))
     for detailed in (("baseline", "twin"), ("twin",), ()):
         columns = _columns(analyses, detailed)
-        fixed = sum(max(len(header), *map(len, cells)) + 2 for header, cells in columns)
-        if fixed + _ID_WIDTH + min(_NAME_WIDTH, max((len(a.name) for a in analyses), default=0)) <= console.width:
+        if sum(max(len(header), *map(len, cells)) + 2 for header, cells in columns) <= room:
             break
+    else:
+        if all(_removed_as_asked(analysis) for analysis in analyses):
+            columns = [column for column in columns if column[0] != "removed"]
     ids = ("run", [Text(analysis.run.id, style="dim") for analysis in analyses])
     names = ("name", [Text(analysis.name) for analysis in analyses])
     _print_columns(console, [ids, names, *columns], wrapping="name")
@@ -87,6 +92,11 @@ def _difference(found: Estimate, detailed: bool) -> Text:
     text = number(found["value"], signed=True).rjust(6) + ("*" if clear else " ")
     style = "" if not clear else "green" if found["value"] > 0 else "red"
     return Text(f"{text} {interval(found, signed=True)}" if detailed else text, style=style)
+
+
+def _removed_as_asked(analysis: Analysis) -> bool:
+    asked, summary = analysis.run.cell.config["ratio"], analysis.summary
+    return summary is None or (asked is not None and abs(summary["achieved_ratio"] - asked) < 0.005)
 
 
 def _columns(analyses: Sequence[Analysis], detailed: Sequence[str]) -> list[Column]:

@@ -94,7 +94,7 @@ def against_ratio(
     panels = [everything] if len(everything) <= _SERIES_PER_PANEL else list(by_press.values())
     across = 2 if len(panels) == 4 else min(len(panels), _PANELS_ACROSS)
     down = math.ceil(len(panels) / across)
-    figure = Figure(figsize=(9.5, 4) if len(panels) == 1 else (12, 3.2 * down), layout="constrained")
+    figure = Figure(figsize=(7.6, 3.8) if len(panels) == 1 else (12, 3.2 * down), layout="constrained")
     grid = figure.subplots(down, across, sharex=True, sharey=True, squeeze=False).ravel()
     for axes, curves in zip(grid, panels, strict=False):
         for name in everything.keys() - curves.keys():
@@ -121,12 +121,13 @@ def _draw_panel(axes: Axes, curves: Curves, baseline: Estimate | None) -> None:
     if baseline:
         axes.axhline(baseline["value"], color="#333333", linestyle="--", linewidth=1, label="uncompressed")
         if baseline["low"] is not None and baseline["high"] is not None:
-            axes.axhspan(baseline["low"], baseline["high"], color="#333333", alpha=0.06, linewidth=0)
+            axes.axhspan(baseline["low"], baseline["high"], color="#333333", alpha=0.05, linewidth=0)
     for i, (name, points) in enumerate(curves.items()):
         ratios, values, lows, highs = _columns(points)
         style: Any = {"color": f"C{i % 10}"}
         if len(points) > 1:
-            axes.fill_between(ratios, lows, highs, alpha=0.13, linewidth=0, **style)
+            bounds_only = all(found["note"] for _, found in points)  # so wide that they would hide each other
+            axes.fill_between(ratios, lows, highs, alpha=0.05 if bounds_only else 0.14, linewidth=0, **style)
         else:
             # Lone points usually share one ratio, so each is nudged aside by a few pixels.
             nudge = 4 * (i - (len(curves) - 1) / 2)
@@ -134,7 +135,7 @@ def _draw_panel(axes: Axes, curves: Curves, baseline: Estimate | None) -> None:
             axes.plot([ratios[0]] * 2, [lows[0], highs[0]], linewidth=1.2, alpha=0.6, **style)
             axes.update_datalim([(ratios[0], y) for y in (values[0], lows[0], highs[0])])
         marker = _MARKERS[(i + i // 10) % len(_MARKERS)]
-        axes.plot(ratios, values, marker=marker, markersize=4, label=textwrap.fill(name, 44), **style)
+        axes.plot(ratios, values, marker=marker, markersize=4, label=textwrap.fill(name, 36), **style)
     axes.grid(axis="y", color="#eeeeee")
     axes.set_axisbelow(True)
 

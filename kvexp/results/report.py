@@ -24,7 +24,7 @@ _MAP_COLOURS = "RdBu"
 _NOT_IN_TITLES = ("budget", "model.name", "model.revision", "dataset.name", "dataset.tasks")
 _MEASURES = {
     "score": lambda summary: summary["scores"] and summary["scores"]["mean"],
-    "KL from the uncompressed model (nats a token)": lambda summary: summary["fidelity"].get("kl"),
+    "KL (nats a token)": lambda summary: summary["fidelity"].get("kl"),
 }
 
 

@@ -1,5 +1,6 @@
 """Against real MLflow servers on 127.0.0.1."""
 
+import io
 import json
 import os
 import re
@@ -13,7 +14,9 @@ from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import psutil
+from rich.console import Console
 
+from kvexp.results.console import print_summary
 from kvexp.results.publish import publish
 from kvexp.results.store import Store
 from tests.results.stand_ins import fill, logged_runs, make_cell, make_rows
@@ -57,6 +60,9 @@ def test_results_reach_a_server_once_it_is_up(tmp_path, empty_mlflow_database, m
         down = publish(store, grid_id)
         assert time.monotonic() - start < 15
         assert f"MLflow at http://127.0.0.1:{port}: Connection refused" in down.problem
+        console = Console(file=io.StringIO())
+        print_summary(down, console)
+        assert down.problem in console.file.getvalue()
         assert down.report.exists() and list(down.table["status"]) == ["complete", "complete"]
 
         arguments = (

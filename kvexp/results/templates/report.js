@@ -87,7 +87,8 @@ function showPane(pane) {
   texts.forEach((text, position) => {
     const heads = outcome.heads.charCodeAt(position) - data.viewer.firstCharacter;
     const title = `token ${position}: kept by ${heads} of ${outcome.allHeads} heads`;
-    const span = heated(element("span", { title }, text.replaceAll("\n", "↵\n")), heads / outcome.allHeads);
+    // The root keeps differences visible at high ratios, where few heads keep any token.
+    const span = heated(element("span", { title }, text.replaceAll("\n", "↵\n")), Math.sqrt(heads / outcome.allHeads));
     span.classList.toggle("demoted", demoted.has(position));
     span.classList.toggle("answer", inside.subarray(offset, (offset += text.length)).includes(1));
     spans.append(span);
