@@ -1,7 +1,7 @@
 defaults:
   - _self_
   - model: smollm2_135m
-  - demotion: none
+  - demotion: none  # gives every press the keys structure_demotion and structure_min_repeats
   - press: kvzip
   - dataset: synthetic
   - executor: local
@@ -22,3 +22,8 @@ output_dir: outputs
 experiment_name: kvexp  # in MLflow
 recompute: false  # ignore stored results
 batch_size: null  # most sequences decoded at once; null: from free memory
+
+hydra:  # only its own launchers and sweepers write here
+  job: {name: kvexp}
+  run: {dir: '${output_dir}/hydra/${now:%Y-%m-%d_%H-%M-%S}'}
+  sweep: {dir: '${output_dir}/hydra/${now:%Y-%m-%d_%H-%M-%S}'}

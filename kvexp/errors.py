@@ -11,6 +11,10 @@ class GuardError(KvexpError):
     """A press broke the budget contract."""
 
 
+class MeaninglessCell(KvexpError):
+    """Settings that do not go together. A single run refuses them; a grid skips that cell."""
+
+
 def invalid_settings(error: ValidationError, prefix: str = "") -> KvexpError:
     """Word a validation failure as the command line spells it: `press.window_size=-1: ...`."""
     lines = []

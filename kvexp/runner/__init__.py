@@ -1,0 +1,1 @@
+"""Plans a grid, computes what the store lacks, and publishes it."""

@@ -1,0 +1,3 @@
+# @package press
+structure_demotion: 0.25
+structure_min_repeats: 4

@@ -1,0 +1,2 @@
+defaults: [smollm2_135m, _self_]
+name: HuggingFaceTB/SmolLM2-1.7B-Instruct

@@ -1,0 +1,3 @@
+defaults: [snapkv, _self_]
+allocator: AdaKV
+alpha_safeguard: 0.2

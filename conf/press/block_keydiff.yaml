@@ -1,0 +1,3 @@
+defaults: [keydiff, _self_]
+allocator: Block
+block_size: 128

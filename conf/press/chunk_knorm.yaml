@@ -1,0 +1,3 @@
+defaults: [knorm, _self_]
+allocator: Chunk
+chunk_length: 1024

@@ -1,0 +1,3 @@
+defaults: [snapkv, _self_]
+allocator: ChunkKV
+chunk_length: 20

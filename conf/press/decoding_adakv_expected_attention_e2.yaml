@@ -1,0 +1,8 @@
+defaults: [decoding_knorm, _self_]
+decoding: {scorer: ExpectedAttention, allocator: AdaKV}
+alpha_safeguard: 0.2
+n_sink: 4
+n_future_positions: 512
+use_covariance: true
+use_vnorm: true
+epsilon: 0.01

@@ -1,0 +1,5 @@
+decoding: {name: Decoding, scorer: Knorm, allocator: TopK}
+compression_interval: 512
+target_size: 2048
+target_compression_ratio: null  # of all tokens seen; overrides target_size
+hidden_states_buffer_size: 256

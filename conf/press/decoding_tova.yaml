@@ -1,0 +1,2 @@
+defaults: [decoding_knorm, _self_]
+decoding: {scorer: TOVA}

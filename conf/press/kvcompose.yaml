@@ -1,0 +1,9 @@
+scorer: KVCompose
+allocator: Composite
+structured: true
+agg_task: max
+agg_group: mean
+agg_head: mean
+add_mean_across_heads: true
+add_v_norm: false
+keep_token_lower_bound: 0

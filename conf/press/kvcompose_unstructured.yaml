@@ -1,0 +1,2 @@
+defaults: [kvcompose, _self_]
+structured: false

@@ -1,0 +1,2 @@
+defaults: [kvzip, _self_]
+kvzip_plus_normalization: true

@@ -1,0 +1,5 @@
+defaults: [expected_attention_plain, _self_]
+transform: Merging
+similarity_threshold: 0.0
+merge_fraction: 1.0
+epsilon: 0.01

@@ -1,0 +1,1 @@
+defaults: [snapkv, decoding_knorm, _self_]

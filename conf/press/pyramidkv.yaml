@@ -1,0 +1,3 @@
+defaults: [snapkv, _self_]
+allocator: Pyramid
+beta: 20

@@ -1,0 +1,2 @@
+scorer: Random
+seed: null  # null: the run's

@@ -1,0 +1,2 @@
+defaults: [knorm, _self_]
+transform: KeyRerotation

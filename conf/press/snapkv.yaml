@@ -1,0 +1,3 @@
+scorer: SnapKV
+window_size: 64
+kernel_size: 5

@@ -1,0 +1,2 @@
+scorer: StreamingLLM
+n_sink: 4

@@ -1,0 +1,38 @@
+"""For notebooks and scripts. Each function imports what it needs, so that `import kvexp` costs nothing."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def run(*overrides: str, config_dir: Path | str | None = None) -> "pd.DataFrame":
+    """Run or resume a grid, given as on the command line, and return one line for each of its runs.
+
+    >>> kvexp.run("press=snapkv,kvzip", "ratio=0.5,0.9")
+
+    Bad input raises `kvexp.errors.KvexpError`. A run that failed has `status` "failed" and no score.
+    """
+    from kvexp.cli.compose import compose_grid
+    from kvexp.cli.session import run_settings
+
+    folders = [] if config_dir is None else [Path(config_dir)]
+    grid = compose_grid(overrides, folders, multirun=True)
+    arguments = ["-m", *overrides, *(f"--config-dir={folder}" for folder in folders)]
+    return run_settings(grid, f"python -m kvexp {shlex.join(arguments)}", summary=False).table
+
+
+def load_runs(output_dir: Path | str = "outputs") -> "pd.DataFrame":
+    """One line for every stored run."""
+    from kvexp.results import load
+
+    return load.load_runs(output_dir)
+
+
+def load_predictions(run: str, output_dir: Path | str = "outputs") -> "pd.DataFrame":
+    """One line for every row of a run, named by its id in the `run` column."""
+    from kvexp.results import load
+
+    return load.load_predictions(output_dir, run)

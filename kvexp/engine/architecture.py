@@ -1,0 +1,80 @@
+"""What kvexp needs to know of a model, read from its configuration before any weight is loaded."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from kvexp.errors import KvexpError
+
+# A family belongs here once `tests/engine/test_families.py` shows that it gives the stock model's logits.
+FAMILIES = ("gemma2", "gemma3", "gemma3_text", "llama", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe")
+# These apply `sliding_window` to every layer, whatever `layer_types` says.
+_UNIFORM_WINDOW = ("mistral", "phi3", "qwen3_moe")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    name: str  # Hub id or folder, as the user gave it
+    windows: tuple[int | None, ...]  # each layer's sliding window; None where it attends to everything
+    heads: int  # KV heads
+    group: int  # query heads per KV head
+    head_dim: int
+    width: int
+    max_tokens: int
+    long_after: int | None  # LongRoPE changes its frequencies for sequences longer than this
+    scale: float
+    softcap: float | None
+
+    @cached_property
+    def compressible(self) -> tuple[int, ...]:
+        """The layers that presses act on. Sliding-window layers stay whole, outside the budget."""
+        return tuple(number for number, window in enumerate(self.windows) if window is None)
+
+    def is_long(self, n_tokens: int) -> bool:
+        return self.long_after is not None and n_tokens > self.long_after
+
+
+def check_family(name: str, model_type: str | None) -> None:
+    if model_type not in FAMILIES:
+        raise KvexpError(
+            f"model {name} has the architecture '{model_type}', which kvexp does not handle. "
+            f"It handles {', '.join(FAMILIES)}"
+        )
+
+
+def describe(name: str, full_config: Any) -> Architecture:
+    check_family(name, full_config.model_type)
+    config = full_config.get_text_config()
+    rope = config.rope_parameters.get("full_attention") or config.rope_parameters
+    if rope.get("rope_type") == "dynamic":
+        raise KvexpError(f"model {name} uses dynamic RoPE, under which a row's result would depend on its batch")
+    if getattr(config, "use_bidirectional_attention", False):
+        raise KvexpError(f"model {name} attends in both directions, so it has no KV cache")
+
+    max_tokens = config.max_position_embeddings
+    original = rope.get("original_max_position_embeddings")
+    if rope.get("rope_type") == "yarn" and original and rope.get("factor"):
+        max_tokens = max(max_tokens, int(original * rope["factor"]))
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return Architecture(
+        name=name,
+        windows=_windows(config, max_tokens),
+        heads=config.num_key_value_heads,
+        group=config.num_attention_heads // config.num_key_value_heads,
+        head_dim=head_dim,
+        width=config.hidden_size,
+        max_tokens=max_tokens,
+        long_after=original if rope.get("rope_type") == "longrope" else None,
+        scale=getattr(config, "query_pre_attn_scalar", head_dim) ** -0.5,
+        # Gemma 3 has the field too, but its attention ignores it.
+        softcap=config.attn_logit_softcapping if config.model_type == "gemma2" else None,
+    )
+
+
+def _windows(config: Any, max_tokens: int) -> tuple[int | None, ...]:
+    window = getattr(config, "sliding_window", None)
+    if window is None or window >= max_tokens or config.model_type == "llama":
+        return (None,) * config.num_hidden_layers
+    if config.model_type in _UNIFORM_WINDOW:
+        return (window,) * config.num_hidden_layers
+    return tuple(window if kind == "sliding_attention" else None for kind in config.layer_types)

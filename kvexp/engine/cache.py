@@ -1,0 +1,75 @@
+"""One cell's cache: keys and values, often shared with other cells, and a mask of its own."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+
+def take(x: Tensor, index: Tensor) -> Tensor:
+    """Rows `index[head, n]` of `x[head, token, ...]`."""
+    offsets = torch.arange(len(x), device=x.device)[:, None] * x.shape[1]
+    return x.flatten(0, 1).index_select(0, (index + offsets).flatten()).unflatten(0, index.shape)
+
+
+def kept_first(keep: Tensor, length: int) -> Tensor:
+    """`[head, length]`: each head's kept slots in order, then as many of the others as it takes."""
+    return keep.byte().argsort(dim=-1, descending=True, stable=True)[..., :length]
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """One layer. Slots are in time order."""
+
+    keys: Tensor  # [head, slot, channel]
+    values: Tensor
+    keep: Tensor  # [head, slot]
+    positions: Tensor  # [head, slot], as the keys are rotated
+    origins: Tensor  # [head, slot], the positions that the tokens entered at
+
+    @staticmethod
+    def whole(keys: Tensor, values: Tensor, start: int = 0) -> "Pairs":
+        positions = torch.arange(start, start + keys.shape[1], device=keys.device).expand(keys.shape[:2])
+        return Pairs(
+            keys,
+            values,
+            torch.ones(1, dtype=torch.bool, device=keys.device).expand(keys.shape[:2]),
+            positions,
+            positions,
+        )
+
+    def parts(self) -> tuple[Tensor, ...]:
+        return self.keys, self.values, self.keep, self.positions, self.origins
+
+    def masked(self, keep: Tensor) -> "Pairs":
+        return replace(self, keep=keep.to(self.keys.device))
+
+    def unsound(self) -> Tensor:
+        """`[head, slot]`: where a key or value is NaN or infinite."""
+        return ~(self.keys.sum(-1, dtype=torch.float32) + self.values.sum(-1, dtype=torch.float32)).isfinite()
+
+    def followed_by(self, later: "Pairs") -> "Pairs":
+        return Pairs(*(torch.cat(both, 1) for both in zip(self.parts(), later.parts(), strict=True)))
+
+    def last(self, count: int) -> "Pairs":
+        return Pairs(*(part[:, max(0, part.shape[1] - count) :].contiguous() for part in self.parts()))
+
+    def compacted(self) -> "Pairs":
+        """Without the slots that no head needs. A head that keeps fewer ends in masked ones."""
+        index = kept_first(self.keep, int(self.keep.sum(1).max()))
+        return Pairs(*(take(part, index) for part in self.parts()))
+
+
+@dataclass(frozen=True, eq=False)
+class Cache:
+    layers: tuple[Pairs, ...]  # every layer of the model; a sliding one holds only what it can still see
+    position: int  # of the next token
+    long: bool = False  # which of LongRoPE's frequencies rotated the keys
+
+    def replacing(self, layers: dict[int, Pairs]) -> "Cache":
+        return replace(self, layers=tuple(layers.get(number, pairs) for number, pairs in enumerate(self.layers)))
+
+    def followed_by(self, later: list[Pairs], windows: tuple[int | None, ...]) -> "Cache":
+        joined = (pairs.followed_by(more) for pairs, more in zip(self.layers, later, strict=True))
+        layers = (pairs if w is None else pairs.last(w - 1) for pairs, w in zip(joined, windows, strict=True))
+        return replace(self, layers=tuple(layers), position=self.position + later[0].keys.shape[1])

@@ -1,0 +1,46 @@
+"""Float32 matrix products on a CPU, through oneDNN.
+
+torch's default goes to MKL, which repacks the weights on every call and leaves AVX-512 unused on AMD processors.
+"""
+
+import torch
+from torch import Tensor, nn
+
+
+def has_onednn(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b.mT` for `[batch, rows, k]` and `[batch, columns, k]`."""
+    if len(b) == 1 and has_onednn(b) and not (a.requires_grad or b.requires_grad):
+        # With gaps between its rows or columns, oneDNN takes a reference kernel that is 1000 times slower.
+        matrix = b[0] if b[0].T.is_contiguous() else b[0].contiguous()
+        return torch.ops.mkldnn._linear_pointwise(a, matrix, None, "none", [], "")
+    return a @ b.mT
+
+
+class PackedLinear(nn.Linear):
+    """A linear layer that holds its weight only in oneDNN's blocked layout."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        nn.Module.__init__(self)
+        self.in_features, self.out_features, self.bias = layer.in_features, layer.out_features, layer.bias
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 256)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return self.packed.to_dense()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.requires_grad:
+            return nn.functional.linear(x, self.weight, self.bias)
+        return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
+
+
+def pack_linears(module: nn.Module) -> None:
+    for name, child in module.named_children():
+        if type(child) is nn.Linear and has_onednn(child.weight):
+            setattr(module, name, PackedLinear(child))
+        else:
+            pack_linears(child)

@@ -1,0 +1,95 @@
+"""The one pass over a context that every cell shares."""
+
+import zlib
+from array import array
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from kvexp.engine.attention import attend_causally
+from kvexp.engine.cache import Cache, Pairs
+from kvexp.engine.layer import Layer
+from kvexp.engine.model import Model, Site
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Passage:
+    """The tokens to compress, and what a replay needs to continue the conversation."""
+
+    tokens: tuple[int, ...]
+    texts: tuple[str, ...] = field(compare=False)  # what each token covers; a piece of a character covers all of it
+    n_prefix: int = 0  # the chat template's, at the start
+    n_question: int = 0  # the question's, at the end, when compression is query-aware
+    suffix: str = "\n"  # the template's text between the user's turn and the answer
+    long: bool = False
+    encode: Callable[[str], list[int]] = field(compare=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    model: Model
+    passage: Passage
+    cache: Cache
+    layers: tuple[Layer, ...]  # the compressible ones
+    memo: dict = field(default_factory=dict)
+
+    @property
+    def n_tokens(self) -> int:
+        return len(self.passage.tokens)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of scores and masks: compressible layers, KV heads, tokens."""
+        return len(self.layers), self.model.architecture.heads, self.n_tokens
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Share a result among the cells of this context."""
+        if key not in self.memo:
+            self.memo[key] = compute()
+        return self.memo[key]
+
+    def stack(self, per_layer: list[Tensor]) -> Tensor:
+        """Layers may lie on several devices."""
+        return torch.stack([tensor.to(self.model.device) for tensor in per_layer])
+
+
+def prefill(model: Model, passage: Passage, visit: Callable[[Layer], None], keep_queries: bool = False) -> Context:
+    """`visit` sees each compressible layer while its queries and hidden states exist."""
+    architecture, n_tokens = model.architecture, len(passage.tokens)
+    fingerprint = zlib.crc32(array("q", passage.tokens))
+    cached: list[Pairs] = []
+    layers: list[Layer] = []
+
+    def attention(site: Site) -> Tensor | None:
+        pairs = Pairs.whole(site.keys[0].contiguous(), site.values[0].contiguous())
+        window = architecture.windows[site.number]
+        cached.append(pairs if window is None else pairs.last(window - 1))
+        if window is None:
+            layer = Layer(
+                model=model,
+                rope=model.rope(passage.long),
+                number=site.number,
+                keys=pairs.keys,
+                values=pairs.values,
+                positions=pairs.positions,
+                next_position=n_tokens,
+                queries=site.queries[0],
+                query_positions=pairs.positions,
+                hidden=site.hidden[0],
+                n_question=passage.n_question,
+                fingerprint=fingerprint,
+            )
+            visit(layer)
+            layers.append(replace(layer, hidden=None, queries=layer.queries if keep_queries else None))
+        if len(cached) == len(architecture.windows):
+            return None  # nothing reads the last layer's output: the question follows
+        return attend_causally(architecture, site.queries[0], pairs.keys, pairs.values, window)[None]
+
+    tokens = torch.tensor([passage.tokens], device=model.device)
+    model.run(tokens, torch.arange(n_tokens, device=model.device)[None], attention, long=passage.long)
+    return Context(model, passage, Cache(tuple(cached), n_tokens, passage.long), tuple(layers))

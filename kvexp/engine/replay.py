@@ -1,0 +1,71 @@
+"""Further passes over an uncompressed context, which leave its cache as it was."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from kvexp.engine.attention import Attended, Tile, attend, merge
+from kvexp.engine.cache import Pairs
+from kvexp.engine.layer import Layer
+from kvexp.engine.model import Model, Site
+from kvexp.engine.prefill import Context
+
+# Given a compressible layer and the replay's own attention inputs, returns the attention output.
+Reader = Callable[[Layer, Site], Tensor]
+
+
+def replay(
+    context: Context, inputs: Sequence[int] | Tensor, read: Reader | None = None, model: Model | None = None
+) -> list[Pairs]:
+    """Feed token ids, or embeddings `[token, width]`, after the context. Returns their pairs in every layer."""
+    model = model or context.model
+    architecture, start = model.architecture, context.n_tokens
+    layers = {layer.number: layer for layer in context.layers}
+    fed: list[Pairs] = []
+
+    def attention(site: Site) -> Tensor | None:
+        own = Pairs.whole(site.keys[0], site.values[0], start)
+        fed.append(own)
+        if read is not None and site.number in layers:
+            output = read(layers[site.number], site)
+        else:
+            both = context.cache.layers[site.number].followed_by(own)
+            window = architecture.windows[site.number]
+            output = attend(architecture, site.queries[0], both.keys, both.values, causal=True, window=window).output
+        return None if len(fed) == len(architecture.windows) else output[None]
+
+    positions = torch.arange(start, start + len(inputs), device=model.device)
+    model.run(torch.as_tensor(inputs, device=model.device)[None], positions[None], attention, long=context.cache.long)
+    return fed
+
+
+def attend_with_focus(
+    layer: Layer, site: Site, focus: range, n_sink: int, visit: Callable[[Tile, Tensor], None]
+) -> Tensor:
+    """A replay's attention over the whole context, which also shows `visit` the weights on the tokens in `focus`.
+
+    `visit(tile, factor)` gets them as `tile.weights * factor[..., None]`, under a softmax that is restricted to
+    the sinks, the focus and the replay itself. The attention matrix is never whole.
+    """
+    architecture, queries = layer.model.architecture, site.queries[0]
+
+    def over(*spans: slice) -> Attended:
+        keys, values = (torch.cat([x[:, span] for span in spans], 1) for x in (layer.keys, layer.values))
+        return attend(architecture, queries, keys, values)
+
+    n_sink = min(n_sink, focus.start)
+    # The sinks go in front of the replay's own keys, where every query sees them.
+    keys, values = (
+        torch.cat([old[:, :n_sink], new[0]], 1) for old, new in ((layer.keys, site.keys), (layer.values, site.values))
+    )
+    near = attend(architecture, queries, keys, values, causal=True)
+
+    def normalise(tile: Tile) -> None:
+        visit(tile, (tile.peak - torch.logaddexp(tile.lse, near.lse[tile.heads, :, tile.rows])).exp())
+
+    span = slice(focus.start, focus.stop)
+    attended = merge(near, attend(architecture, queries, layer.keys[:, span], layer.values[:, span], visit=normalise))
+    if n_sink + len(focus) < layer.n_tokens:
+        attended = merge(attended, over(slice(n_sink, focus.start), slice(focus.stop, None)))
+    return attended.output

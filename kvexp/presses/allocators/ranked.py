@@ -1,0 +1,58 @@
+"""Allocators that keep the best pairs of each head, each layer or the whole model."""
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from kvexp.presses.allocators.base import Allocation, Allocator
+from kvexp.presses.budget import Budget
+from kvexp.presses.component import Positive, Share
+from kvexp.presses.ranking import FIRST, top
+from kvexp.presses.scores import Scores
+
+
+class TopK(Allocator):
+    def allocate(self, scores: Scores, budget: Budget) -> Allocation:
+        count = budget.kept(scores.shape[2])
+        return Allocation(scores.best(count), torch.full(scores.shape[:2], count))
+
+
+class AdaKV(Allocator):
+    """https://arxiv.org/abs/2407.11550. The heads of a layer share its budget."""
+
+    alpha_safeguard: Share = 0.2
+
+    def allocate(self, scores: Scores, budget: Budget) -> Allocation:
+        return self._share(scores, budget)[0]
+
+    def _share(self, scores: Scores, budget: Budget) -> tuple[Allocation, int]:
+        """Also returns what each head is sure of."""
+        n_layers, n_heads, n_tokens = scores.shape
+        count = budget.kept(n_tokens)
+        safe = budget.safeguard(count, self.alpha_safeguard)
+        priority = scores.priority.masked_fill(scores.best(safe), FIRST)
+        keep = top(priority.flatten(1), n_heads * count).view(scores.shape)
+        return Allocation(keep, torch.full((n_layers,), n_heads * count)), safe
+
+
+class Global(Allocator):
+    """KVzip's: all layers share one budget or, with `layerwise`, the heads of each layer do."""
+
+    layerwise: bool = False
+
+    def allocate(self, scores: Scores, budget: Budget) -> Allocation:
+        priority = scores.priority.flatten(1 if self.layerwise else 0)
+        count = budget.kept_after_eviction(priority.shape[-1])
+        return Allocation(top(priority, count).view(scores.shape), torch.full(priority.shape[:-1], count))
+
+
+class Pyramid(Allocator):
+    """https://arxiv.org/abs/2406.02069. Early layers keep more."""
+
+    window_size: Positive = 64
+    beta: float = Field(20, ge=1)
+
+    def allocate(self, scores: Scores, budget: Budget) -> Allocation:
+        n_layers, _, n_tokens = scores.shape
+        counts: Tensor = torch.tensor(budget.pyramid(n_tokens, n_layers, self.window_size, self.beta))[:, None]
+        return Allocation(scores.best(counts), counts.expand(scores.shape[:2]))

@@ -1,0 +1,141 @@
+"""A whole press, applied to a scored context."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvexp.engine.cache import Cache
+from kvexp.engine.prefill import Context
+from kvexp.presses import guards
+from kvexp.presses.allocators.base import Allocator
+from kvexp.presses.allocators.ranked import TopK
+from kvexp.presses.budget import Budget
+from kvexp.presses.decoding.base import DecodingRule, Eviction
+from kvexp.presses.scorers.base import Scorer
+from kvexp.presses.scores import Scores
+from kvexp.presses.scoring import Scored
+from kvexp.presses.selection import select
+from kvexp.presses.structure import structural
+from kvexp.presses.transforms.base import Transform
+
+
+@dataclass(frozen=True, eq=False)
+class Compression:
+    cache: Cache
+    keep: Tensor  # [layer, head, context token]
+    counts: Tensor  # [layer, head], with any pairs that a transform appended
+    floors: Counter[str]
+    demoted: Tensor | None  # [context token]
+    pair_share: float  # of each pair's channels
+
+
+@dataclass(frozen=True, kw_only=True)
+class Press:
+    """With no parts, the uncompressed baseline."""
+
+    scorer: Scorer | None = None  # as the allocator has prepared it
+    allocator: Allocator = TopK()  # noqa: RUF009 (frozen)
+    transform: Transform | None = None
+    decoding: DecodingRule | None = None
+    structure_demotion: float = 0.0
+    structure_min_repeats: int = 4
+
+    @property
+    def uses_ratio(self) -> bool:
+        return self.allocator.uses_ratio if self.scorer is not None else self.transform is not None
+
+    @property
+    def rankers(self) -> list[Scorer]:
+        """The scorers that demotion would act on."""
+        scorers = self.scorer, None if self.decoding is None else self.decoding.scorer
+        return [scorer.core for scorer in scorers if scorer is not None]
+
+    def scorers(self, budget: Budget) -> list[Scorer]:
+        """What to compute with the prefill. Ratios 0 and 1 need no scores."""
+        needed: list[Scorer] = []
+        if self._acts(budget):
+            needed += self.transform.probes() if self.transform else ()
+            if self.scorer is not None:
+                scorer = self.scorer.at(budget.ratio)
+                needed += [scorer, *(other for other in self.allocator.rescorers(scorer) if other.reads == "hidden")]
+        if self.decoding is not None and self.decoding.scorer.reads == "hidden":
+            needed.append(self.decoding.scorer)
+        return needed
+
+    @property
+    def holds_queries(self) -> bool:
+        return self.scorer is not None and any(s.reads == "queries" for s in self.allocator.rescorers(self.scorer))
+
+    @torch.no_grad()
+    def compress(self, scored: Scored, budget: Budget) -> Compression:
+        context, acts = scored.context, self._acts(budget)
+        numbers = context.model.architecture.compressible
+        closed_book = self.uses_ratio and budget.ratio >= 1
+        appended = self.transform.appends(scored) if acts and self.transform else 0
+        demoted = None
+        if acts and self.scorer is not None:
+            scores = self._scores(scored, self.scorer.at(budget.ratio))
+            keep = select(scores, self.allocator, budget.reserving(appended, context.n_tokens))
+            demoted = scores.demoted
+        else:
+            keep = torch.full(context.shape, not closed_book, device=context.model.device)
+        whole = context.cache
+        cache = whole.replacing({n: whole.layers[n].masked(mask) for n, mask in zip(numbers, keep, strict=True)})
+        counts = keep.sum(2)
+        if acts and self.transform is not None:
+            cache, expected = self.transform.apply(cache, scored, budget), counts + appended
+            counts = context.stack([cache.layers[number].keep.sum(1) for number in numbers])
+            guards.check_not_empty(counts - appended, numbers)
+            guards.check_transformed(counts, expected, numbers)
+            unsound = [(pairs.unsound() & pairs.keep).any() for pairs in (cache.layers[n] for n in numbers)]
+            guards.check_finite(context.stack(unsound), numbers)
+        elif numbers and not closed_book:
+            guards.check_not_empty(counts, numbers)
+            guards.check_finite(keep & context.once(guards.check_finite, lambda: _unsound(context)), numbers)
+        share = self.transform.pair_share(scored, budget) if acts and self.transform else 1.0
+        return Compression(cache, keep, counts, budget.floors, demoted, share)
+
+    def start_decoding(self, scored: Scored) -> Eviction | None:
+        if self.decoding is None:
+            return None
+        return self.decoding.start(
+            scored, self._structural(scored.context, self.decoding.scorer), self.structure_demotion
+        )
+
+    def _acts(self, budget: Budget) -> bool:
+        return 0 < budget.ratio < 1 if self.uses_ratio else self.scorer is not None
+
+    def _scores(self, scored: Scored, scorer: Scorer) -> Scores:
+        context = scored.context
+
+        def build() -> Scores:
+            raw, numbers, floors = scored.values(scorer), context.model.architecture.compressible, Counter[str]()
+            guards.check_scores(raw, context.shape, numbers)
+            return Scores(
+                source=scored,
+                scorer=scorer,
+                raw=raw,
+                numbers=numbers,
+                protected=scorer.protection(context.n_tokens, context.passage.n_question, floors).to(raw.device),
+                structural=self._structural(context, scorer),
+                demotion=self.structure_demotion,
+                floors=floors,
+            )
+
+        return context.once((scorer, self.structure_demotion, self.structure_min_repeats), build)
+
+    def _structural(self, context: Context, scorer: Scorer) -> Tensor | None:
+        if not self.structure_demotion:
+            return None
+        passage, repeats = context.passage, self.structure_min_repeats
+        sinks = scorer.protects(context.n_tokens, passage.n_question).sinks
+        span = range(max(passage.n_prefix, sinks), context.n_tokens - passage.n_question)
+        return context.once(
+            (span, repeats), lambda: structural(passage.tokens, passage.texts, span, repeats).to(context.model.device)
+        )
+
+
+def _unsound(context: Context) -> Tensor:
+    return context.stack([context.cache.layers[layer.number].unsound() for layer in context.layers])

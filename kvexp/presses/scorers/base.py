@@ -1,0 +1,74 @@
+"""A scorer says how much each pair is worth, whatever the ratio."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import ClassVar, Literal, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from kvexp.engine.layer import Layer
+from kvexp.engine.prefill import Context
+from kvexp.errors import KvexpError
+from kvexp.presses.budget import Ratio
+from kvexp.presses.component import Component
+
+
+class Protected(NamedTuple):
+    """Tokens that are kept before any other, as far as the budget goes: the sinks, then the most recent."""
+
+    sinks: int = 0
+    window: int = 0
+    floors: tuple[str, ...] = ()  # names of floors that acted on these numbers
+
+
+class Scorer(Component):
+    # What `score` needs beyond keys and values. A prefill offers everything; this decides what is held afterwards
+    # for wrappers that score again. A scorer that reads hidden states must score each token on its own.
+    reads: ClassVar[Literal["cache", "queries", "hidden"]] = "queries"
+    by_position: ClassVar[bool] = False  # ranks by position alone, so that demotion would mean nothing
+    query_aware: ClassVar[bool] = False  # needs the question after the context
+
+    def score(self, layer: Layer) -> Tensor:
+        """`[head, token]`, higher to keep. Protected tokens may have any value but NaN."""
+        raise NotImplementedError
+
+    def protects(self, n_tokens: int, n_question: int) -> Protected:
+        return Protected()
+
+    def at(self, ratio: Ratio) -> Self:
+        """For the rare scorer that depends on the ratio: a copy with it filled in."""
+        return self
+
+    @property
+    def core(self) -> "Scorer":
+        """The scorer whose `reads`, `by_position` and `query_aware` apply. A wrapper returns what it wraps."""
+        return self
+
+    def protection(self, n_tokens: int, n_question: int, floors: Counter[str]) -> Tensor:
+        """`[token]`: 0, or for a protected token a number that is larger the sooner it is kept."""
+        sinks, window, acted = self.protects(n_tokens, n_question)
+        floors.update(acted)
+        if sinks + window > n_tokens:
+            floors["short_context"] += 1
+        place = torch.arange(n_tokens)
+        return torch.where(place < sinks, 2**30 - place, torch.where(place >= n_tokens - window, place + 1, 0))
+
+
+class ContextScorer(Scorer):
+    """Scores after the prefill, from passes of its own over the whole context."""
+
+    reads = "cache"
+
+    def score_context(self, context: Context, peers: Sequence["ContextScorer"]) -> Tensor:
+        """`[layer, head, token]`. `peers` are all such scorers on this context, for sharing a pass."""
+        raise NotImplementedError
+
+
+def refuse_replay(scorer: Scorer, wrapper: Component) -> None:
+    """For wrappers that run their scorer on parts of the cache."""
+    if isinstance(scorer, ContextScorer):
+        raise KvexpError(
+            f"{type(wrapper).__name__} scores parts of the cache again, so it cannot take {type(scorer).__name__}, "
+            "which needs a replay of the whole context"
+        )

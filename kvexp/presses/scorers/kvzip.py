@@ -1,0 +1,84 @@
+"""KVzip: a pair is worth the most attention it gets while the model repeats the context."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from kvexp.engine.attention import Tile
+from kvexp.engine.layer import Layer
+from kvexp.engine.model import Site
+from kvexp.engine.prefill import Context, Passage
+from kvexp.engine.replay import attend_with_focus, replay
+from kvexp.presses.component import Natural, Positive
+from kvexp.presses.scorers.base import ContextScorer, Protected
+
+# The method's prompts, word for word: any other would give other scores.
+FIRST_PROMPT = "\n\nRepeat the previous context exactly."
+LATER_PROMPT = "\n\nRepeat the part of the previous context exactly, starting with"
+OVERLAP = 8  # tokens of the chunk before that a later prompt quotes
+
+
+def chunk_replays(passage: Passage, chunk_size: int) -> Iterator[tuple[range, list[int]]]:
+    """Each chunk's positions, and the tokens that ask for it and repeat it."""
+    tokens, suffix = passage.tokens, passage.encode(passage.suffix)
+    for start in range(passage.n_prefix, len(tokens), chunk_size):
+        chunk = range(start, min(start + chunk_size, len(tokens)))
+        if start == passage.n_prefix:
+            prompt = passage.encode(FIRST_PROMPT)
+        else:
+            prompt = [*passage.encode(LATER_PROMPT), *tokens[start - min(OVERLAP, chunk_size) : start]]
+        yield chunk, [*prompt, *suffix, *tokens[chunk.start : chunk.stop]]
+
+
+def peak_attention(
+    layer: Layer, site: Site, chunk: range, n_sink: int, emphases: Sequence[Tensor | None]
+) -> tuple[Tensor, Tensor]:
+    """The attention output, and `[emphasis, head, group, chunk token]`: the largest weight that any query gives.
+
+    An emphasis `[query]` multiplies each query's weights first; None leaves them as they are.
+    """
+    peaks = torch.zeros(len(emphases), *site.queries.shape[1:3], len(chunk), device=layer.keys.device)
+
+    def visit(tile: Tile, factor: Tensor) -> None:
+        for number, (emphasis, peak) in enumerate(zip(emphases, peaks[:, tile.heads], strict=True)):
+            scale = (factor if emphasis is None else factor * emphasis[tile.rows])[..., None]
+            weights = tile.weights.mul_(scale) if number == len(emphases) - 1 else tile.weights * scale
+            torch.maximum(peak, weights.amax(2), out=peak)
+
+    return attend_with_focus(layer, site, chunk, n_sink, visit), peaks
+
+
+class KVzip(ContextScorer):
+    """https://arxiv.org/abs/2505.23416. The + form also weighs in what a pair adds to the residual stream."""
+
+    n_sink: Natural = 4
+    chunk_size: Positive = 2048
+    kvzip_plus_normalization: bool = False
+
+    def protects(self, n_tokens: int, n_question: int) -> Protected:
+        return Protected(sinks=self.n_sink)
+
+    def score_context(self, context: Context, peers: Sequence[ContextScorer]) -> Tensor:
+        forms = [
+            form
+            for form in (self.model_copy(update={"kvzip_plus_normalization": plus}) for plus in (False, True))
+            if form == self or form in peers
+        ]
+        return context.once(tuple(forms), lambda: self._replay(context, forms))[forms.index(self)]
+
+    def _replay(self, context: Context, forms: Sequence["KVzip"]) -> Tensor:
+        plus = [form.kvzip_plus_normalization for form in forms]
+        scores = torch.zeros(len(forms), *context.shape, device=context.model.device)
+        for chunk, tokens in chunk_replays(context.passage, self.chunk_size):
+
+            def read(layer: Layer, site: Site, chunk: range = chunk) -> Tensor:
+                emphases = [1 / site.hidden[0].float().norm(dim=-1) if wanted else None for wanted in plus]
+                output, peaks = peak_attention(layer, site, chunk, self.n_sink, emphases)
+                if plus[-1]:
+                    peaks[-1] *= layer.span(chunk.start, chunk.stop).output_norms(2)
+                scores[:, context.layers.index(layer), :, chunk.start : chunk.stop] = peaks.amax(2)
+                return output
+
+            replay(context, tokens, read)
+        return scores

@@ -1,0 +1,86 @@
+"""What an allocator is given: one scorer's values on one context, demoted, with the protected tokens first."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from kvexp.engine.cache import take
+from kvexp.errors import KvexpError
+from kvexp.presses.guards import check_scores
+from kvexp.presses.ranking import LAST, priorities, top
+from kvexp.presses.scorers.base import Scorer
+from kvexp.presses.scoring import Scored
+from kvexp.presses.structure import scaled
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Scores:
+    scorer: Scorer
+    raw: Tensor  # [layer, head, token]
+    numbers: tuple[int, ...]  # of these layers in the model
+    protected: Tensor  # broadcasts against `raw`; see `Scorer.protection`
+    structural: Tensor | None = None  # broadcasts against `raw`
+    demotion: float = 0.0
+    valid: Tensor | None = None  # while decoding, heads may differ in length
+    floors: Counter[str] = field(default_factory=Counter)  # that acted on the protected tokens
+    source: Scored | None = None  # None while decoding, when the uncompressed context is gone
+
+    @property
+    def scored(self) -> Scored:
+        if self.source is None:
+            raise KvexpError("this allocator needs the prefilled context, so it cannot run while decoding")
+        return self.source
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.raw.shape[0], self.raw.shape[1], self.raw.shape[2]
+
+    @cached_property
+    def demoted(self) -> Tensor | None:
+        return None if self.structural is None else self.structural & (self.protected == 0)
+
+    @cached_property
+    def values(self) -> Tensor:
+        return (
+            self.raw if self.demoted is None else torch.where(self.demoted, scaled(self.raw, self.demotion), self.raw)
+        )
+
+    @cached_property
+    def priority(self) -> Tensor:
+        """Distinct integers, larger to keep sooner. Select with `ranking.top`."""
+        priority = priorities(self.values, self.protected)
+        return priority if self.valid is None else priority.masked_fill(~self.valid, LAST)
+
+    def best(self, count: int | Tensor) -> Tensor:
+        """A mask of each head's `count` best. A tensor of counts broadcasts against `[layer, head]`."""
+        keep = top(self.priority, count)
+        return keep if self.valid is None else keep & self.valid
+
+    def topped(self) -> Tensor:
+        """The values with protected tokens above every other of their layer, for allocators that add scores up."""
+        protected = self.protected > 0
+        highest = self.values.masked_fill(protected, -torch.inf).amax((1, 2), keepdim=True).nan_to_num(neginf=0)
+        return torch.where(protected, highest + 1, self.values)
+
+    def undemoted(self) -> "Scores":
+        return replace(self, structural=None, demotion=0.0)
+
+    def again(self, row: int, index: Tensor, next_position: int, scorer: Scorer | None = None) -> "Scores":
+        """Layer `row` scored anew, as if the tokens `index[head, n]`, ascending, were all there is."""
+        scorer = scorer or self.scorer
+        whole = self.scored.context.layers[row]
+        layer = whole.subset(index.to(whole.keys.device), next_position)
+        raw = take(self.scored.values(scorer)[row], index) if scorer.reads == "hidden" else scorer.score(layer)
+        raw = raw.float().to(index.device)[None]
+        check_scores(raw, (1, *index.shape), (layer.number,))
+        return replace(
+            self,
+            scorer=scorer,
+            raw=raw,
+            numbers=(layer.number,),
+            protected=scorer.protection(layer.n_tokens, layer.n_question, Counter()).to(index.device),
+            structural=None if self.structural is None else self.structural[index][None],
+        )

@@ -1,0 +1,25 @@
+"""A transform alters the cache that an allocator has masked."""
+
+from kvexp.engine.cache import Cache
+from kvexp.presses.budget import Budget
+from kvexp.presses.component import Component
+from kvexp.presses.scorers.base import Scorer
+from kvexp.presses.scoring import Scored
+
+
+class Transform(Component):
+    def apply(self, cache: Cache, scored: Scored, budget: Budget) -> Cache:
+        """Never write to the tensors, which other cells share. Cells that return the same tensors share them too."""
+        raise NotImplementedError
+
+    def appends(self, scored: Scored) -> int:
+        """How many pairs it adds to each head. They are paid from the budget."""
+        return 0
+
+    def pair_share(self, scored: Scored, budget: Budget) -> float:
+        """The share of a pair's channels that it leaves, which counts towards the achieved ratio."""
+        return 1.0
+
+    def probes(self) -> tuple[Scorer, ...]:
+        """What it needs measured during the prefill; `scored.values(probe)` has it, in any shape."""
+        return ()

@@ -1,0 +1,122 @@
+"""From settings to the distinct cells of a grid, each with the key that its results are stored under."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from kvexp.config import ModelSettings, Settings
+from kvexp.data.prompts import PromptStyle
+from kvexp.engine.architecture import Architecture
+from kvexp.errors import KvexpError, MeaninglessCell
+from kvexp.presses.budget import Budget
+from kvexp.presses.catalog import bind_press, build_press
+from kvexp.presses.identity import identity
+from kvexp.presses.press import Press
+from kvexp.results.records import CellRecord
+
+log = logging.getLogger(__name__)
+
+# Raise it when a change to prompts, engine or metrics alters results, so that stored ones are not served.
+RESULTS_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    settings: Settings  # without what has no effect on this press
+    press: Press
+
+    @staticmethod
+    def of(settings: Settings) -> "Cell":
+        try:
+            press = build_press(settings.press, settings.seed)
+        except KvexpError as error:
+            raise KvexpError(f"press={settings.press_name}: {error}") from None
+        changes: dict[str, Any] = {}
+        if not press.uses_ratio:
+            changes = {"ratio": 0.0 if press == Press() else None, "budget": None}
+        rankers = press.rankers if settings.ratio not in (0, 1) or press.decoding or not press.uses_ratio else []
+        if press.structure_demotion and rankers and all(scorer.by_position for scorer in rankers):
+            raise MeaninglessCell(
+                f"press={settings.press_name} ranks by position alone, so structure demotion does not apply to it"
+            )
+        if not (press.structure_demotion and rankers):
+            off = {"structure_demotion": 0.0, "structure_min_repeats": Press.structure_min_repeats}
+            press, changes["press"] = replace(press, **off), settings.press.model_copy(update=off)  # type: ignore[arg-type]
+        return Cell(settings.model_copy(update=changes), press)
+
+    def on(self, model: ModelSettings, architecture: Architecture) -> "Cell":
+        """The cell for a resolved model, with its press's checkpoints found."""
+        try:
+            return Cell(self.settings.model_copy(update={"model": model}), bind_press(self.press, architecture))
+        except KvexpError as error:
+            raise KvexpError(f"press={self.settings.press_name}: {error}") from None
+
+    def budget(self, n_tokens: int) -> Budget:
+        settings = self.settings
+        return Budget(settings.ratio or 0.0) if settings.budget is None else Budget.of_pairs(settings.budget, n_tokens)
+
+    @cached_property
+    def label(self) -> str:
+        settings = self.settings
+        shown = {"press": settings.press_name, "ratio": settings.ratio, "budget": settings.budget}
+        shown["press.structure_demotion"] = self.press.structure_demotion
+        return " ".join(f"{key}={value}" for key, value in shown.items() if value)
+
+    @cached_property
+    def style(self) -> PromptStyle:
+        settings = self.settings
+        own = self.press.scorer is not None and self.press.scorer.core.query_aware
+        return PromptStyle(
+            chat_template=settings.model.chat_template,
+            question="appended" if own else "joined" if settings.query_aware else "uncompressed",
+            truncate=settings.truncate,
+            max_context_tokens=settings.max_context_tokens,
+            max_new_tokens=settings.max_new_tokens,
+        )
+
+    @cached_property
+    def key(self) -> str:
+        settings, model = self.settings, self.settings.model
+        decisive = [
+            RESULTS_VERSION,
+            [model.revision, model.dtype, model.config],
+            [settings.press_name, identity(self.press), settings.ratio, settings.budget],
+            asdict(self.style),
+            [settings.fidelity, settings.save_masks],
+        ]
+        return hashlib.sha256(json.dumps(decisive, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+    def record(self) -> CellRecord:
+        settings = self.settings
+        config = settings.model_dump(mode="json", exclude={"press_name"})
+        config["query_aware"] = self.style.question != "uncompressed"
+        baseline = Cell(settings.model_copy(update={"press_name": "no_press", "ratio": 0.0, "budget": None}), Press())
+        undemoted = replace(self.press, structure_demotion=0.0, structure_min_repeats=Press.structure_min_repeats)
+        return CellRecord(
+            key=self.key,
+            press=settings.press_name,
+            config=config,
+            baseline_key=baseline.key,
+            twin_key=Cell(settings, undemoted).key if self.press.structure_demotion else None,
+        )
+
+
+def plan_cells(grid: Sequence[Settings]) -> list[Cell]:
+    """Checks every press. A cell that means nothing is skipped, unless no other is left."""
+    cells, skipped = [], []
+    for settings in grid:
+        try:
+            cells.append(Cell.of(settings))
+        except MeaninglessCell as reason:
+            skipped.append(reason)
+    if not cells:
+        raise skipped[0]
+    for text in dict.fromkeys(map(str, skipped)):
+        log.info("Skipped: %s.", text)
+    for name in dict.fromkeys(c.settings.press_name for c in cells if not c.press.uses_ratio and c.press != Press()):
+        log.info("press=%s takes no ratio or budget: its own options decide what it keeps.", name)
+    return cells

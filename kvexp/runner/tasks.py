@@ -1,0 +1,38 @@
+"""What passes between the driver and whatever computes for it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from kvexp.data.rows import Row
+from kvexp.results.records import Result
+from kvexp.runner.plan import Cell
+from kvexp.runner.source import Source
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    cell_key: str
+    row: Row
+    view: bool = False  # keep the context token by token, for the report
+
+
+Job = list[Task]  # all on one context, so that they share its prefill
+
+
+@dataclass(frozen=True)
+class Outcome:
+    cell_key: str
+    row_key: str
+    result: Result | None
+    error: str | None = None
+
+
+class Executor(Protocol):
+    def accelerator(self) -> str:
+        """The best device where the work will run: cuda, mps or cpu."""
+
+    def run(self, source: Source, cells: Sequence[Cell], jobs: Iterator[Job]) -> Iterator[list[Outcome]]:
+        """One outcome for every task, as soon as it is known."""
+
+    def close(self) -> None: ...

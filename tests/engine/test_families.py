@@ -1,0 +1,145 @@
+"""Every model family against the stock implementation, uncompressed and under real masks."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from kvexp.config import ModelSettings
+from kvexp.errors import KvexpError
+from kvexp.runner.source import Source
+from tests.support.models import SHAPE, save_model
+from tests.support.naive import Naive
+from tests.support.runs import Lab, make_row, mask_of, text
+
+MIXED = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+GEMMA = MIXED | {"query_pre_attn_scalar": 5}
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1000.0, **parameters}}
+
+
+FAMILIES = {
+    "llama": ("llama", {}),
+    "llama, as many KV heads as query heads": ("llama", {"num_key_value_heads": 4}),
+    "llama3 scaling": (
+        "llama",
+        rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32),
+    ),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "qwen2, some layers sliding": ("qwen2", MIXED | {"use_sliding_window": True}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "qwen3 yarn": ("qwen3", rope("yarn", factor=4.0, original_max_position_embeddings=1024)),
+    "qwen3_moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    "phi3, partial rotary": ("phi3", rope("default", partial_rotary_factor=0.5)),
+    "phi3 longrope": (
+        "phi3",
+        rope("longrope", short_factor=[1.0, 1.1, 1.2, 1.3], long_factor=[1.0, 2.0, 4.0, 8.0])
+        | {"original_max_position_embeddings": 64},
+    ),
+    "gemma2, soft-capped": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),
+    "gemma3": ("gemma3_text", GEMMA),
+    "gemma3, multimodal": ("gemma3", GEMMA),
+}
+# One within the sliding window and LongRoPE's short range, two beyond; the longest takes the tiled kernel.
+ROWS = [make_row("A b."), make_row(text(70, 1), "What is kept?", 1, 16), make_row(text(260, 2), "Why?", 2, 3)]
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tmp_path_factory):
+    model_type, changes = FAMILIES[request.param]
+    folder, config = tmp_path_factory.mktemp("family"), None
+    if model_type == "gemma3":
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        vision |= {"image_size": 8, "patch_size": 4}
+        config = AutoConfig.for_model(
+            "gemma3", text_config=SHAPE | changes, vision_config=vision, mm_tokens_per_image=1, eos_token_id=0
+        )
+    save_model(folder, model_type, config=config, **changes)
+    return Lab(folder), Naive(folder)
+
+
+def assert_equals_naive(lab, naive, spec, row, result):
+    keep = dict(zip(lab.model.architecture.compressible, mask_of(result), strict=True))
+    tokens, logprobs = naive.answer(lab.prompt(spec, row), keep)
+    assert result.prediction == lab.source.prompter.decode(tokens)
+    assert result.generated_tokens == len(tokens)
+    assert result.first_token_logprobs == pytest.approx({i: logprobs[i] for i in logprobs.topk(5)[1].tolist()}, abs=1e-3)
+
+
+def test_ratio_0_is_the_stock_generate(family):
+    lab, naive = family
+    for row, result in zip(ROWS, lab.grid(["snapkv ratio=0"], ROWS)[0], strict=True):
+        prompt = lab.prompt("no_press", row)
+        tokens = torch.tensor([[*prompt.context.tokens, *prompt.question]])
+        stock = naive.network.generate(
+            tokens, max_new_tokens=row.max_new_tokens, do_sample=False, output_logits=True, return_dict_in_generate=True
+        )
+        assert result.prediction == lab.source.prompter.decode(stock.sequences[0, tokens.shape[1] :].tolist())
+        logprobs = stock.logits[0][0].log_softmax(-1)
+        assert result.first_token_logprobs == pytest.approx({i: logprobs[i] for i in result.first_token_logprobs}, abs=1e-3)
+
+
+def test_compressed_runs_equal_masked_attention(family):
+    lab, naive = family
+    specs = ["adakv_snapkv ratio=0.6 press.window_size=4", "kvzip ratio=0.8 press.chunk_size=40", "knorm ratio=1"]
+    for spec, results in zip(specs, lab.grid(specs, ROWS), strict=True):
+        for row, result in zip(ROWS, results, strict=True):
+            assert len(result.kept_per_head) == len(lab.model.architecture.compressible)
+            assert_equals_naive(lab, naive, spec, row, result)
+    alone = lab.one(specs[1], ROWS[1])  # with one cell, the evicted pairs are really gone
+    assert_equals_naive(lab, naive, specs[1], ROWS[1], alone)
+
+
+def test_scorers_see_the_stock_attention_weights(family):
+    """TOVA keeps what the last token attends to most, so QK-norm, scale and soft-capping all show in its mask."""
+    lab, naive = family
+    row = ROWS[1]
+    tokens = torch.tensor([lab.prompt("tova", row).context.tokens])
+    weights = naive.network(tokens, output_attentions=True).attentions
+    for number, keep in zip(lab.model.architecture.compressible, mask_of(lab.one("tova", row)), strict=True):
+        best = weights[number][0, :, -1, :-1].mean(0).topk(keep[0].sum() - 1).indices
+        assert keep[0].nonzero()[0].tolist() == [*sorted(best.tolist()), tokens.shape[1] - 1]
+
+
+def test_unrotating_gives_the_same_vector_at_any_position(family):
+    """In the first layer, a token's key before RoPE does not depend on where it stands."""
+    from kvexp.engine.prefill import Passage, prefill
+
+    lab, _ = family
+    rope = lab.model.rope()
+    first = lab.model.architecture.compressible[0]
+    context = prefill(lab.model, Passage(tokens=(7,) * 20, texts=(), encode=list), lambda layer: None)
+    layer = context.layers[0]
+    if first == 0:
+        torch.testing.assert_close(layer.unrotated_keys(), layer.unrotated_keys()[:, :1].expand_as(layer.keys))
+    torch.testing.assert_close(rope.apply(layer.unrotated_keys(), layer.positions), layer.keys)
+    # Equal tokens give equal hidden states in every layer, so the same holds behind a sliding one.
+    torch.testing.assert_close(rope.shift(layer.keys[:, :1], torch.tensor([9])), layer.keys[:, 9:10], atol=1e-4, rtol=0)
+
+
+def test_a_model_whose_layers_all_slide_runs_only_uncompressed(tmp_path):
+    lab, naive = Lab(save_model(tmp_path, "mistral", sliding_window=12)), Naive(tmp_path)
+    result = lab.one("no_press", ROWS[1])
+    assert result.prediction == lab.source.prompter.decode(naive.answer(lab.prompt("no_press", ROWS[1]), {})[0])
+    with pytest.raises(KvexpError, match="every layer .* has a sliding window"):
+        lab.cell("snapkv")
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5", "deepseek_v3", "gpt_oss", "gpt2", "needs_remote_code"])
+def test_other_architectures_are_refused_by_name_without_weights(tmp_path, model_type):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    with pytest.raises(KvexpError, match=f"architecture '{model_type}'"):
+        Source(ModelSettings(name=str(tmp_path)), "cpu")
+
+
+def test_dynamic_rope_is_refused(tiny_folder):
+    with pytest.raises(KvexpError, match="dynamic RoPE"):
+        Source(ModelSettings(name=str(tiny_folder), config=rope("dynamic", factor=2.0)), "cpu")
+
+
+def test_missing_weights_are_refused_not_made_up(tiny_folder):
+    with pytest.raises(KvexpError, match=r"lacks weights, such as model\.layers\.3"):
+        Lab(tiny_folder, config={"num_hidden_layers": 4})

@@ -1,0 +1,47 @@
+"""Tiny random models, saved in the published layout, with a tokenizer that needs no download."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SPECIAL = ["<|end|>", "<|user|>", "<|assistant|>"]
+TEMPLATE = "<|user|>\n{{ messages[0].content }}<|end|>{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+SHAPE = {
+    "vocab_size": 256 + len(SPECIAL),
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 4096,
+    "eos_token_id": 0,
+    "bos_token_id": None,
+    "pad_token_id": None,
+    "initializer_range": 0.25,  # large enough that attention is far from uniform
+}
+
+
+def byte_tokenizer():
+    """One token for each byte."""
+    vocabulary = {token: i for i, token in enumerate([*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=SPECIAL[0], chat_template=TEMPLATE)
+
+
+def random_network(config, seed=0):
+    torch.manual_seed(seed)
+    network = AutoModelForCausalLM.from_config(config).eval()
+    for name, weight in network.named_parameters():
+        if "norm" in name or name.endswith("bias"):  # left at 1 and 0, forgetting them would go unseen
+            weight.data += 0.3 * torch.randn_like(weight)
+    return network
+
+
+def save_model(folder, model_type="llama", seed=0, config=None, **changes):
+    random_network(config or AutoConfig.for_model(model_type, **SHAPE | changes), seed).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
