@@ -66,7 +66,9 @@ def assert_equals_naive(lab, naive, spec, row, result):
     tokens, logprobs = naive.answer(lab.prompt(spec, row), keep)
     assert result.prediction == lab.source.prompter.decode(tokens)
     assert result.generated_tokens == len(tokens)
-    assert result.first_token_logprobs == pytest.approx({i: logprobs[i] for i in logprobs.topk(5)[1].tolist()}, abs=1e-3)
+    assert result.first_token_logprobs == pytest.approx(
+        {i: float(logprobs[i]) for i in logprobs.topk(5)[1].tolist()}, abs=1e-3
+    )
 
 
 def test_ratio_0_is_the_stock_generate(family):
@@ -79,7 +81,9 @@ def test_ratio_0_is_the_stock_generate(family):
         )
         assert result.prediction == lab.source.prompter.decode(stock.sequences[0, tokens.shape[1] :].tolist())
         logprobs = stock.logits[0][0].log_softmax(-1)
-        assert result.first_token_logprobs == pytest.approx({i: logprobs[i] for i in result.first_token_logprobs}, abs=1e-3)
+        assert result.first_token_logprobs == pytest.approx(
+            {i: float(logprobs[i]) for i in result.first_token_logprobs}, abs=1e-3
+        )
 
 
 def test_compressed_runs_equal_masked_attention(family):

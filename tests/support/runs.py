@@ -1,7 +1,6 @@
 """Cells through the real presets, plan and worker, without a store or MLflow."""
 
 import base64
-
 import random
 from functools import cache
 
@@ -16,7 +15,7 @@ from kvexp.runner.source import Source
 from kvexp.runner.tasks import Task
 from kvexp.runner.worker import Worker
 
-WORDS = "the mill keeps 12 crates, a rope and 3.14 kg of tar. Rain - at 10:30 - stops work;\nnobody minds".split(" ")
+WORDS = ["the", "mill", "keeps", "12", "crates,", "a", "rope", "and", "3.14", "kg", "of", "tar.", "Rain", "-", "at", "10:30", "-", "stops", "work;\nnobody", "minds"]
 
 
 def text(length, seed=0):
