@@ -10,7 +10,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from kvexp.cli.compose import settings_of
+from kvexp.cli.composer import settings_of
 from kvexp.cli.groups import CONF, adopt
 from kvexp.cli.session import run_settings
 from kvexp.errors import KvexpError, MeaninglessCell

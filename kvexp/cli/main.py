@@ -61,7 +61,8 @@ def _dispatch(arguments: list[str]) -> int:
         print(_help(options.config_dir))
         return 0
 
-    from kvexp.cli.compose import NeedsHydra, compose_grid
+    from kvexp.cli.compose import compose_grid
+    from kvexp.cli.composer import NeedsHydra
     from kvexp.cli.launch import launch
     from kvexp.cli.session import run_settings
 
