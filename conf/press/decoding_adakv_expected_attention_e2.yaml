@@ -1,5 +1,5 @@
 defaults: [decoding_knorm, _self_]
-decoding: {scorer: ExpectedAttention, allocator: AdaKV}
+while_decoding: {scorer: ExpectedAttention, allocator: AdaKV}
 alpha_safeguard: 0.2
 n_sink: 4
 n_future_positions: 512

@@ -1,3 +1,3 @@
 defaults: [decoding_snapkv, _self_]
-decoding: {allocator: AdaKV}
+while_decoding: {allocator: AdaKV}
 alpha_safeguard: 0.2

@@ -1,2 +1,2 @@
 defaults: [decoding_knorm, _self_]
-decoding: {scorer: KeyDiff}
+while_decoding: {scorer: KeyDiff}

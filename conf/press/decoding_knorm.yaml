@@ -1,4 +1,4 @@
-decoding: {name: Decoding, scorer: Knorm, allocator: TopK}
+while_decoding: {name: Decoding, scorer: Knorm, allocator: TopK}
 compression_interval: 512
 target_size: 2048
 target_compression_ratio: null  # of all tokens seen; overrides target_size

@@ -1,4 +1,4 @@
 defaults: [decoding_knorm, _self_]
-decoding: {scorer: SnapKV}
+while_decoding: {scorer: SnapKV}
 window_size: 64
 kernel_size: 5

@@ -1,3 +1,3 @@
 defaults: [decoding_knorm, _self_]
-decoding: {scorer: StreamingLLM}
+while_decoding: {scorer: StreamingLLM}
 n_sink: 4

@@ -1,2 +1,2 @@
 defaults: [decoding_knorm, _self_]
-decoding: {scorer: TOVA}
+while_decoding: {scorer: TOVA}

@@ -69,6 +69,10 @@ class Prompter:
         self._template = cache(self._read_template)
         self._encode = lru_cache(maxsize=8)(self._tokenise)  # rows that share a context come together
 
+    @property
+    def start(self) -> str:
+        return self._template(False).prefix
+
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 

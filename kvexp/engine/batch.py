@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from kvexp.engine.attention import Attended, as_bias, attend, merge
-from kvexp.engine.cache import Cache, Pairs
 from kvexp.engine.model import Model, Site
 from kvexp.engine.shared import Block, SharedCache
 from kvexp.engine.tails import Tails
@@ -20,6 +19,7 @@ class Seat:
     shared: SharedCache
     member: int
     length: int = field(default=0, init=False)  # of its tail
+    has_own_cache: bool = field(default=False, init=False)  # no other seat reads `shared`
 
     @property
     def position(self) -> int:
@@ -53,12 +53,6 @@ class Batch:
         self._blocks = {shared: blocks for shared, blocks in self._blocks.items() if shared in live}
         if not self.seats:
             self.tails = Tails(len(self.model.architecture.windows))
-
-    def cache_of(self, slot: int) -> Cache:
-        """A sequence's shared pairs and its tail, as one cache."""
-        seat = self.seats[slot]
-        tail = [Pairs.whole(*pairs, seat.shared.position) for pairs in self.tails.read(slot, seat.length)]  # type: ignore[call-arg]
-        return seat.shared.member(seat.member).followed_by(tail, self.model.architecture.windows)
 
     def feed(self, tokens: list[list[int]], sites: list[Site] | None = None) -> Tensor:
         """Feed the last `len(tokens)` seats, and return their next logits. `sites` collects each layer's inputs."""

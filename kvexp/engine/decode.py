@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -10,9 +9,8 @@ import torch
 from torch import Tensor
 
 from kvexp.engine.batch import Batch, Seat
-from kvexp.engine.cache import Cache
+from kvexp.engine.editor import CacheEditor
 from kvexp.engine.model import Model, Site
-from kvexp.engine.shared import SharedCache
 from kvexp.errors import GuardError, KvexpError
 
 QUESTION_TOKENS = 2048  # in one pass
@@ -21,8 +19,8 @@ QUESTION_TOKENS = 2048  # in one pass
 class Evictor(Protocol):
     """Compresses one sequence's cache while it decodes."""
 
-    def after_pass(self, sites: list[Site], end: int, cache: Callable[[], Cache]) -> Cache | None:
-        """`sites` are this sequence's alone, and `end` is its next position. Returns a new cache, or None."""
+    def after_pass(self, sites: list[Site], end: int, cache: CacheEditor) -> None:
+        """`sites` are this sequence's alone, and `end` is its next position."""
 
 
 @dataclass(eq=False)
@@ -81,12 +79,9 @@ class Decoder:
     def _evict(self, slot: int, evictor: Evictor, sites: list[Site]) -> None:
         sequence = self.live[slot]
         try:
-            cache = evictor.after_pass(sites, sequence.position, lambda: self.batch.cache_of(slot))
+            evictor.after_pass(sites, sequence.position, CacheEditor(self.batch, slot))
         except KvexpError as error:
             sequence.error = error
-            return
-        if cache is not None:
-            sequence.shared, sequence.member, sequence.length = SharedCache([cache], editable=True), 0, 0
 
     def _advance(self, start: int, logits: Tensor) -> list[Sequence]:
         sequences = self.live[start:]

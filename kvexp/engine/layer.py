@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from kvexp.engine.attention import logits
+from kvexp.engine.attention import Tile, attend, logits
 from kvexp.engine.cache import take
 from kvexp.engine.linear import product
 from kvexp.engine.model import Model
 from kvexp.engine.rope import Rope
 
 T = TypeVar("T")
+QUERIES_AT_ONCE = 128
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -40,6 +41,11 @@ class Layer:
     def n_tokens(self) -> int:
         return self.keys.shape[1]
 
+    @property
+    def has_own_queries(self) -> bool:
+        """One query for every token, as in a prefill."""
+        return self.query_positions is self.positions
+
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Share a result among the scorers of this layer."""
         if key not in self.memo:
@@ -53,11 +59,22 @@ class Layer:
 
     def attention(self, last: int) -> Tensor:
         """`[head, group, query, token]`: the attention weights of the last queries, in float32."""
-        start = max(0, self.queries.shape[2] - last)
-        scores = logits(self.model.architecture, self.queries[:, :, start:], self.keys)
-        future = self.positions[:, None, None, :] > self.query_positions[:, None, start:, None]
-        # A buffered query may be older than every surviving key; it then attends to nothing.
-        return scores.masked_fill_(future, -1e30).softmax(-1).masked_fill_(future, 0)
+        return self._attention(slice(max(0, self.queries.shape[2] - last), None))
+
+    def received_attention(self) -> Tensor:
+        """`[head, token]`: the attention from all queries, summed over them and averaged over the group."""
+        total = torch.zeros(self.keys.shape[:2], device=self.keys.device)
+
+        def visit(tile: Tile) -> None:
+            factor = (tile.peak - tile.lse).exp().flatten(1)[:, None]
+            total[tile.heads, tile.keys] += (factor @ tile.weights.flatten(1, 2))[:, 0]
+
+        if self.has_own_queries:
+            attend(self.model.architecture, self.queries, self.keys, self.values, causal=True, visit=visit)
+        else:
+            for start in range(0, self.queries.shape[2], QUERIES_AT_ONCE):
+                total += self._attention(slice(start, start + QUERIES_AT_ONCE)).sum((1, 2))
+        return total / self.queries.shape[1]
 
     def unrotated_queries(self) -> Tensor:
         return self.once("queries", lambda: self.rope.undo(self.queries, self.query_positions[:, None]))
@@ -84,14 +101,15 @@ class Layer:
         """Tokens `start` to `stop` of a prefill, as if they were all."""
         stop = min(stop, self.n_tokens)
         tokens = slice(start, stop)
+        positions, own = self.positions[:, tokens], self.has_own_queries
         return replace(
             self,
             keys=self.keys[:, tokens],
             values=self.values[:, tokens],
-            positions=self.positions[:, tokens],
+            positions=positions,
             next_position=self.next_position - self.n_tokens + stop,
-            queries=None if self.queries is None else self.queries[:, :, tokens],
-            query_positions=None if self.queries is None else self.query_positions[:, tokens],
+            queries=self.queries[:, :, tokens] if own and self.queries is not None else self.queries,
+            query_positions=positions if own else self.query_positions,
             hidden=None if self.hidden is None else self.hidden[tokens],
             n_question=max(0, stop - max(start, self.n_tokens - self.n_question)),
         )
@@ -110,6 +128,16 @@ class Layer:
             hidden=None,
             n_question=max(0, self.n_question - (self.next_position - next_position)),
         )
+
+    def _attention(self, rows: slice) -> Tensor:
+        scores = logits(self.model.architecture, self.queries[:, :, rows], self.keys)
+        if self.has_own_queries:  # then only the last keys can lie ahead
+            height = scores.shape[2]
+            scores[..., -height:] += torch.full((height, height), -torch.inf, device=scores.device).triu_(1)
+            return scores.softmax(-1)
+        future = self.positions[:, None, None, :] > self.query_positions[:, None, rows, None]
+        # A buffered query may be older than every surviving key; it then attends to nothing.
+        return scores.masked_fill_(future, -1e30).softmax(-1).masked_fill_(future, 0)
 
     def _output_gram(self) -> Tensor:
         weight = self.model.output_weight(self.number).float()

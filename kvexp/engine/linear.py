@@ -3,6 +3,8 @@
 torch's default goes to MKL, which repacks the weights on every call and leaves AVX-512 unused on AMD processors.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -33,9 +35,22 @@ class PackedLinear(nn.Linear):
         return self.packed.to_dense()
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.requires_grad:
-            return nn.functional.linear(x, self.weight, self.bias)
+        if x.requires_grad and torch.is_grad_enabled():
+            return _WithGradient.apply(x, self)
         return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
+
+
+class _WithGradient(torch.autograd.Function):
+    """Unpacks the weight only when the backward pass gets there."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: PackedLinear) -> Tensor:
+        ctx.layer = layer
+        return layer.forward(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return product(gradient, ctx.layer.weight.T[None]), None
 
 
 def pack_linears(module: nn.Module) -> None:

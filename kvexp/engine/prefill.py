@@ -26,6 +26,7 @@ class Passage:
     n_prefix: int = 0  # the chat template's, at the start
     n_question: int = 0  # the question's, at the end, when compression is query-aware
     suffix: str = "\n"  # the template's text between the user's turn and the answer
+    start: str = ""  # the token that the tokenizer puts before any text, if it does
     long: bool = False
     encode: Callable[[str], list[int]] = field(compare=False)
 

@@ -40,32 +40,33 @@ def replay(
     return fed
 
 
+def attend_near(layer: Layer, site: Site, focus: range, n_sink: int, visit: Callable[[Tile, Tensor], None]) -> Attended:
+    """A replay's attention over the sinks, the tokens in `focus` and the replay itself.
+
+    `visit(tile, factor)` gets the weights on the focus as `tile.weights * factor[..., None]`. The attention matrix
+    is never whole.
+    """
+    architecture, queries = layer.model.architecture, site.queries[0]
+    # The sinks go in front of the replay's own keys, where every query sees them.
+    keys, values = (
+        torch.cat([old[:, : min(n_sink, focus.start)], new[0]], 1)
+        for old, new in ((layer.keys, site.keys), (layer.values, site.values))
+    )
+    own = attend(architecture, queries, keys, values, causal=True)
+
+    def normalise(tile: Tile) -> None:
+        visit(tile, (tile.peak - torch.logaddexp(tile.lse, own.lse[tile.heads, :, tile.rows])).exp())
+
+    span = slice(focus.start, focus.stop)
+    return merge(own, attend(architecture, queries, layer.keys[:, span], layer.values[:, span], visit=normalise))
+
+
 def attend_with_focus(
     layer: Layer, site: Site, focus: range, n_sink: int, visit: Callable[[Tile, Tensor], None]
 ) -> Tensor:
-    """A replay's attention over the whole context, which also shows `visit` the weights on the tokens in `focus`.
-
-    `visit(tile, factor)` gets them as `tile.weights * factor[..., None]`, under a softmax that is restricted to
-    the sinks, the focus and the replay itself. The attention matrix is never whole.
-    """
-    architecture, queries = layer.model.architecture, site.queries[0]
-
-    def over(*spans: slice) -> Attended:
-        keys, values = (torch.cat([x[:, span] for span in spans], 1) for x in (layer.keys, layer.values))
-        return attend(architecture, queries, keys, values)
-
-    n_sink = min(n_sink, focus.start)
-    # The sinks go in front of the replay's own keys, where every query sees them.
-    keys, values = (
-        torch.cat([old[:, :n_sink], new[0]], 1) for old, new in ((layer.keys, site.keys), (layer.values, site.values))
-    )
-    near = attend(architecture, queries, keys, values, causal=True)
-
-    def normalise(tile: Tile) -> None:
-        visit(tile, (tile.peak - torch.logaddexp(tile.lse, near.lse[tile.heads, :, tile.rows])).exp())
-
-    span = slice(focus.start, focus.stop)
-    attended = merge(near, attend(architecture, queries, layer.keys[:, span], layer.values[:, span], visit=normalise))
-    if n_sink + len(focus) < layer.n_tokens:
-        attended = merge(attended, over(slice(n_sink, focus.start), slice(focus.stop, None)))
-    return attended.output
+    """The output of attention over the whole context, while `visit` sees what `attend_near` shows it."""
+    near = attend_near(layer, site, focus, n_sink, visit)
+    keys, values = (torch.cat([x[:, n_sink : focus.start], x[:, focus.stop :]], 1) for x in (layer.keys, layer.values))
+    if not keys.shape[1]:
+        return near.output
+    return merge(near, attend(layer.model.architecture, site.queries[0], keys, values)).output

@@ -6,9 +6,10 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kvexp.engine.architecture import Architecture
-from kvexp.engine.attention import Attended, as_bias, attend
+from kvexp.engine.attention import Attended, as_bias, attend, hidden_logit
 from kvexp.engine.cache import Cache, Pairs, kept_first, take
 
 # Heads that keep different counts are padded to one length while that costs less than this; beyond, they are paged.
@@ -70,7 +71,7 @@ class SharedCache:
             keys, values, visible = parts[0], parts[1], parts[2].mT
             if filled is not None:
                 visible = visible & filled[:, None]
-            unmasked = owners is None and min(common) == keys.shape[1]
+            unmasked = not editable and owners is None and min(common) == keys.shape[1]
             foreign = None
             if owners is not None:
                 heads = torch.arange(len(keep), device=owners.device)
@@ -87,9 +88,16 @@ class SharedCache:
     def member(self, index: int) -> Cache:
         layers = []
         for block, (positions, origins) in zip(self.blocks, self._labels, strict=True):
-            keep = torch.ones_like(positions, dtype=torch.bool) if block.bias is None else block.bias[:, index] == 0
-            layers.append(Pairs(block.keys, block.values, keep, positions, origins))
+            assert block.bias is not None
+            layers.append(Pairs(block.keys, block.values, block.bias[:, index] == 0, positions, origins))
         return Cache(tuple(layers), self.position, self.long)
+
+    def hide(self, number: int, start: int, evicted: Tensor) -> None:
+        """For every member: `evicted` is `[head, token]`, for the tokens that entered from `start` on."""
+        bias, origins = self.blocks[number].bias, self._labels[number][1]
+        assert bias is not None
+        hit = pad(evicted.to(bias.device), (1, 1)).gather(1, (origins - (start - 1)).clamp_(0, evicted.shape[1] + 1))
+        bias.masked_fill_(hit[:, None], hidden_logit(bias.dtype))
 
 
 def _layout(

@@ -5,8 +5,11 @@ A floor changes a result only where that would have been 0.
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+
+import numpy as np
 
 Ratio = float | Fraction
 
@@ -32,6 +35,10 @@ class Budget:
     def of_pairs(per_head: int, n_tokens: int) -> "Budget":
         """As an exact fraction: in floats, `n * (1 - (1 - k / n))` can fall short of `k`."""
         return Budget(max(Fraction(0), 1 - Fraction(per_head, n_tokens)))
+
+    def unless(self, ratio: Ratio | None) -> "Budget":
+        """With a press's own ratio, where it has one."""
+        return self if ratio is None else replace(self, ratio=ratio)
 
     def kept(self, n: int) -> int:
         return 0 if self.ratio >= 1 else self._floored(int(n * (1 - self.ratio)), "budget")
@@ -67,6 +74,28 @@ class Budget:
             return [round(high - layer * step) for layer in range(n_layers)]
         self.floors["pyramid_flat"] += 1
         return [self._floored(round(n * (1 - self.ratio)), "budget")] * n_layers
+
+    def stages(self, n: int, n_stages: int, ratios: Sequence[float] | None) -> list[int]:
+        """The count after each of several cuts. Without `ratios` they are equal, and end at the standard budget."""
+        if ratios is None:
+            early = [1 - (1 - self.ratio) ** (stage / n_stages) for stage in range(1, n_stages)]
+            return [*(n_kept(n, ratio) for ratio in early), self.kept(n)]
+        counts = [n]
+        for ratio in ratios:
+            counts.append(self._floored(int(counts[-1] * (1 - ratio)), "budget"))
+        return counts[1:]
+
+    def streaming_heads(self, n_heads: int) -> int:
+        """How many of a model's heads DuoAttention cuts."""
+        return round(n_heads * self.ratio)
+
+    def from_table(self, removed: np.ndarray, n: int) -> list[int]:
+        """LUKV's count for each head of a layer, from `removed[percent - 1, head]`, in float32."""
+        ideal = np.clip(1 - removed[np.clip(round(100 * self.ratio) - 1, 0, 98)], 0, 1) * np.float32(n)
+        counts = ideal.astype(int)
+        total = np.clip(round(ideal.sum()), len(ideal), len(ideal) * n)
+        counts[np.argsort(counts - ideal, kind="stable")[: max(0, total - counts.sum())]] += 1
+        return [self._floored(min(count, n), "budget") for count in counts.tolist()]
 
     def reserving(self, extra: int, n: int) -> "Budget":
         """The budget left for `n` context tokens when each head also holds `extra` pairs."""

@@ -28,13 +28,14 @@ PARTS: dict[str, type[Component]] = {
     "transform": Transform,
     "decoding": DecodingRule,
 }
+_KEYS = {"decoding": "while_decoding"}  # `decoding` is an option of DMS
 _BUILT_IN = {Scorer: scorers, Allocator: allocators, Transform: transforms, DecodingRule: decoding}
 
 
 def build_press(settings: PressSettings, seed: int = 0) -> Press:
     """Checks every option. The press is ready once `bind_press` has shown it the model."""
     given = dict(settings.model_extra or {})
-    specs = {part: given.pop(part, None) for part in PARTS}
+    specs = {part: given.pop(_KEYS.get(part, part), None) for part in PARTS}
     builder = _Builder(given, seed)
     parts: dict[str, Any] = {part: builder.build(spec, PARTS[part]) for part, spec in specs.items() if spec is not None}
     if unused := sorted(set(given) - builder.used):
@@ -43,10 +44,16 @@ def build_press(settings: PressSettings, seed: int = 0) -> Press:
         )
     if "allocator" in parts and "scorer" not in parts:
         raise KvexpError("press.allocator needs a press.scorer")
+    if "decoding" in parts and not parts["decoding"].is_on:
+        del parts["decoding"]
     press = Press(
         **parts, structure_demotion=settings.structure_demotion, structure_min_repeats=settings.structure_min_repeats
     )
-    return press if press.scorer is None else replace(press, scorer=press.allocator.prepare(press.scorer))
+    if press.scorer is None:
+        return press
+    if not press.allocator.uses_ratio and press.scorer.at(0.5) != press.scorer:
+        raise KvexpError(f"{type(press.scorer).__name__} needs the ratio, which this allocator does not take")
+    return replace(press, scorer=press.allocator.prepare(press.scorer))
 
 
 def bind_press(press: Press, architecture: Architecture) -> Press:

@@ -44,25 +44,23 @@ class Press:
 
     @property
     def uses_ratio(self) -> bool:
-        return self.allocator.uses_ratio if self.scorer is not None else self.transform is not None
+        return (self.scorer is not None and self.allocator.uses_ratio) or bool(
+            self.transform and self.transform.uses_ratio
+        )
 
     @property
     def rankers(self) -> list[Scorer]:
         """The scorers that demotion would act on."""
-        scorers = self.scorer, None if self.decoding is None else self.decoding.scorer
-        return [scorer.core for scorer in scorers if scorer is not None]
+        scorers = [] if self.scorer is None else [self.scorer, *self.allocator.rescorers(self.scorer)]
+        return [scorer.core for scorer in scorers + ([self.decoding.scorer] if self.decoding else [])]
 
     def scorers(self, budget: Budget) -> list[Scorer]:
         """What to compute with the prefill. Ratios 0 and 1 need no scores."""
         needed: list[Scorer] = []
-        if self._acts(budget):
-            needed += self.transform.probes() if self.transform else ()
-            if self.scorer is not None:
-                scorer = self.scorer.at(budget.ratio)
-                needed += [scorer, *(other for other in self.allocator.rescorers(scorer) if other.reads == "hidden")]
-        if self.decoding is not None and self.decoding.scorer.reads == "hidden":
-            needed.append(self.decoding.scorer)
-        return needed
+        scorer, transform = self._acting(budget)
+        if scorer is not None:
+            needed += [scorer, *(other for other in self.allocator.rescorers(scorer) if other.reads == "hidden")]
+        return needed + [probe for part in (transform, self.decoding) if part for probe in part.probes()]
 
     @property
     def holds_queries(self) -> bool:
@@ -70,13 +68,14 @@ class Press:
 
     @torch.no_grad()
     def compress(self, scored: Scored, budget: Budget) -> Compression:
-        context, acts = scored.context, self._acts(budget)
+        context = scored.context
+        scorer, transform = self._acting(budget)
         numbers = context.model.architecture.compressible
         closed_book = self.uses_ratio and budget.ratio >= 1
-        appended = self.transform.appends(scored) if acts and self.transform else 0
+        appended = transform.appends(scored) if transform else 0
         demoted = None
-        if acts and self.scorer is not None:
-            scores = self._scores(scored, self.scorer.at(budget.ratio))
+        if scorer is not None:
+            scores = self._scores(scored, scorer)
             keep = select(scores, self.allocator, budget.reserving(appended, context.n_tokens))
             demoted = scores.demoted
         else:
@@ -84,8 +83,8 @@ class Press:
         whole = context.cache
         cache = whole.replacing({n: whole.layers[n].masked(mask) for n, mask in zip(numbers, keep, strict=True)})
         counts = keep.sum(2)
-        if acts and self.transform is not None:
-            cache, expected = self.transform.apply(cache, scored, budget), counts + appended
+        if transform is not None:
+            cache, expected = transform.apply(cache, scored, budget), counts + appended
             counts = context.stack([cache.layers[number].keep.sum(1) for number in numbers])
             guards.check_not_empty(counts - appended, numbers)
             guards.check_transformed(counts, expected, numbers)
@@ -94,7 +93,7 @@ class Press:
         elif numbers and not closed_book:
             guards.check_not_empty(counts, numbers)
             guards.check_finite(keep & context.once(guards.check_finite, lambda: _unsound(context)), numbers)
-        share = self.transform.pair_share(scored, budget) if acts and self.transform else 1.0
+        share = transform.pair_share(scored, budget) if transform else 1.0
         return Compression(cache, keep, counts, budget.floors, demoted, share)
 
     def start_decoding(self, scored: Scored) -> Eviction | None:
@@ -104,8 +103,13 @@ class Press:
             scored, self._structural(scored.context, self.decoding.scorer), self.structure_demotion
         )
 
-    def _acts(self, budget: Budget) -> bool:
-        return 0 < budget.ratio < 1 if self.uses_ratio else self.scorer is not None
+    def _acting(self, budget: Budget) -> tuple[Scorer | None, Transform | None]:
+        """The parts that have anything to do at this ratio."""
+        if self.uses_ratio and budget.ratio >= 1:
+            return None, None
+        idle = self.uses_ratio and budget.ratio == 0
+        scorer = None if self.scorer is None or (idle and self.allocator.uses_ratio) else self.scorer.at(budget.ratio)
+        return scorer, self.transform if self.transform and (not idle or self.transform.acts_at_ratio_0) else None
 
     def _scores(self, scored: Scored, scorer: Scorer) -> Scores:
         context = scored.context

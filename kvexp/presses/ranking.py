@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 FIRST = torch.iinfo(torch.int64).max
 LAST = torch.iinfo(torch.int64).min
@@ -22,6 +23,11 @@ def priorities(values: Tensor, protected: Tensor | None = None) -> Tensor:
         level = torch.where(protected > 0, protected + 2**31, level)
     place = torch.arange(values.numel(), device=values.device).view(n_tokens, n_layers, n_heads).permute(1, 2, 0)
     return ((level << _PLACE_BITS) - place).contiguous()
+
+
+def in_chunks(x: Tensor, length: int, filler: int = 0) -> Tensor:
+    """`[..., token]` as `[..., chunk, token in chunk]`, with `filler` after a short last chunk."""
+    return pad(x, (0, -x.shape[-1] % length), value=filler).unflatten(-1, (-1, length))
 
 
 def top(priority: Tensor, count: int | Tensor) -> Tensor:

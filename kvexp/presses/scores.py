@@ -21,7 +21,7 @@ class Scores:
     scorer: Scorer
     raw: Tensor  # [layer, head, token]
     numbers: tuple[int, ...]  # of these layers in the model
-    protected: Tensor  # broadcasts against `raw`; see `Scorer.protection`
+    protected: Tensor  # broadcasts against `raw`; see `Protected.ranks`
     structural: Tensor | None = None  # broadcasts against `raw`
     demotion: float = 0.0
     valid: Tensor | None = None  # while decoding, heads may differ in length

@@ -3,7 +3,7 @@
 import base64
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kvexp.data.prompts import Prompt
-from kvexp.presses.decoding.base import Eviction
+from kvexp.engine.cache import Pairs
 from kvexp.presses.structure import token_kinds
 from kvexp.results.records import POSITION_BINS, TOKEN_CLASSES, TokenView, Usage
 
@@ -68,19 +68,15 @@ class Footprint:
         possible = self.counts.numel() * self.n_seen
         return 1 - int(self.counts.sum()) * self.pair_share / possible if possible else 0.0
 
-    def after(self, eviction: Eviction, numbers: tuple[int, ...], start: int, end: int) -> "Footprint":
-        """At the end of an answer that was decoded with eviction from position `start` to `end`."""
-        keep, counts, since = self.keep, self.counts, start
-        if eviction.last is not None:
-            layers, since = eviction.last
-            keep, counts = torch.zeros_like(keep), torch.zeros_like(counts)
-            for row, number in enumerate(numbers):
-                mask, origins = (tensor.cpu() for tensor in layers[number])
-                heads, slots = (mask & (origins < keep.shape[2])).nonzero().T
-                keep[row, heads, origins[heads, slots]] = True
-                counts[row] = mask.sum(1)
-        floors = self.floors + eviction.floors
-        return Footprint(keep, counts + end - since, self.n_seen + end - start, floors, self.demoted, self.pair_share)
+    def after(self, layers: list[Pairs], n_tail: int, n_fed: int, floors: Counter[str]) -> "Footprint":
+        """At the end of an answer: of `n_fed` more tokens, `n_tail` have come since eviction left `layers`."""
+        keep, counts = torch.zeros_like(self.keep), torch.zeros_like(self.counts)
+        for row, pairs in enumerate(layers):
+            mask, origins = pairs.keep.cpu(), pairs.origins.cpu()
+            heads, slots = (mask & (origins < keep.shape[2])).nonzero().T
+            keep[row, heads, origins[heads, slots]] = True
+            counts[row] = mask.sum(1) + n_tail
+        return replace(self, keep=keep, counts=counts, n_seen=self.n_seen + n_fed, floors=self.floors + floors)
 
     @cached_property
     def _share(self) -> Tensor:

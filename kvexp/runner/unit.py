@@ -77,6 +77,7 @@ class Unit:
             n_prefix=first.n_prefix,
             n_question=first.n_question,
             suffix=first.suffix,
+            start=prompter.start,
             long=self.long,
             encode=prompter.encode,
         )
@@ -125,7 +126,9 @@ class Unit:
         answer, *followers = waiting.sequences
         row, footprint, architecture = request.task.row, waiting.footprint, model.architecture
         if isinstance(answer.evictor, Eviction):
-            footprint = footprint.after(answer.evictor, architecture.compressible, waiting.start, answer.position)
+            cache = answer.shared.member(answer.member)
+            layers = [cache.layers[number] for number in architecture.compressible]
+            footprint = footprint.after(layers, answer.length, answer.position - waiting.start, answer.evictor.floors)
         seconds = waiting.seconds | {phase: value / self._sharers[answer] for phase, value in answer.seconds.items()}
         kl = top1 = None
         for follower in followers:

@@ -128,7 +128,7 @@ def test_a_model_whose_layers_all_slide_runs_only_uncompressed(tmp_path):
     lab, naive = Lab(save_model(tmp_path, "mistral", sliding_window=12)), Naive(tmp_path)
     result = lab.one("no_press", ROWS[1])
     assert result.prediction == lab.source.prompter.decode(naive.answer(lab.prompt("no_press", ROWS[1]), {})[0])
-    with pytest.raises(KvexpError, match="every layer .* has a sliding window"):
+    with pytest.raises(KvexpError, match=r"every layer .* has a sliding window"):
         lab.cell("snapkv")
 
 

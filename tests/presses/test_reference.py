@@ -6,13 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvexp.cli.groups import choices
 from kvexp.runner.tasks import Task
 from tests.support.runs import make_row, mask_of, unpack
 
 REFERENCE = json.loads((Path(__file__).parents[1] / "reference" / "smollm2_135m.json").read_text())
 CASES = {" ".join([c["press"], *c["overrides"], f"ratio={c['ratio']}"]): c for c in REFERENCE["cases"]}
-CASES = {spec: case for spec, case in CASES.items() if case["press"] in choices("press", [])}
 
 
 @pytest.fixture(scope="module")

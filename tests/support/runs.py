@@ -15,12 +15,12 @@ from kvexp.runner.source import Source
 from kvexp.runner.tasks import Task
 from kvexp.runner.worker import Worker
 
-WORDS = ["the", "mill", "keeps", "12", "crates,", "a", "rope", "and", "3.14", "kg", "of", "tar.", "Rain", "-", "at", "10:30", "-", "stops", "work;\nnobody", "minds"]
+SENTENCE = "the mill keeps 12 crates, a rope and 3.14 kg of tar. Rain - at 10:30 - stops work;\nnobody minds"
 
 
 def text(length, seed=0):
     """Exactly `length` tokens under the byte tokenizer."""
-    return " ".join(random.Random(seed).choices(WORDS, k=length))[:length]
+    return " ".join(random.Random(seed).choices(SENTENCE.split(" "), k=length))[:length]
 
 
 def make_row(context, question="Who?", index=0, max_new_tokens=6, **fields):

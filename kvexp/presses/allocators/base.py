@@ -22,8 +22,12 @@ class Allocation:
 
 
 class Allocator(Component):
-    uses_ratio: ClassVar[bool] = True
     fixed_count: ClassVar[bool] = True  # the number of pairs kept does not depend on the scores
+
+    @property
+    def uses_ratio(self) -> bool:
+        """False where its own options decide what it keeps."""
+        return True
 
     def allocate(self, scores: Scores, budget: Budget) -> Allocation:
         raise NotImplementedError

@@ -4,21 +4,14 @@ from collections import Counter
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from kvexp.engine.layer import Layer
 from kvexp.presses.allocators.base import Allocation, Allocator
-from kvexp.presses.allocators.ranked import TopK
 from kvexp.presses.budget import Budget, Ratio
 from kvexp.presses.component import Positive
-from kvexp.presses.ranking import LAST, priorities, top
+from kvexp.presses.ranking import LAST, top
 from kvexp.presses.scorers.base import Protected, Scorer, refuse_replay
 from kvexp.presses.scores import Scores
-
-
-def in_chunks(x: Tensor, length: int) -> Tensor:
-    """`[..., token]` as `[..., chunk, token in chunk]`, with zeros after a short last chunk."""
-    return pad(x, (0, -x.shape[-1] % length)).unflatten(-1, (-1, length))
 
 
 def _best_of_each(priority: Tensor, length: int, budget: Budget) -> tuple[Tensor, int]:
@@ -77,26 +70,6 @@ class ChunkBudgets(Allocator):
         chosen, count = _best_of_each(scores.priority, self.chunk_length or scores.shape[2], budget)
         keep = top(scores.priority.masked_fill(~chosen & (scores.protected == 0), LAST), count)
         return Allocation(keep, torch.full(scores.shape[:2], count))
-
-
-class ChunkKV(Allocator):
-    """https://arxiv.org/abs/2502.00299. Whole chunks stay or go, alike in all heads of a layer."""
-
-    fixed_count = False  # the short last chunk may or may not be among them
-    chunk_length: Positive = 20
-
-    def allocate(self, scores: Scores, budget: Budget) -> Allocation:
-        n_tokens, length = scores.shape[2], self.chunk_length
-        if n_tokens < length:
-            return TopK().allocate(scores, budget)
-        sizes = in_chunks(torch.ones(n_tokens, dtype=torch.long, device=scores.raw.device), length).sum(-1)
-        means = in_chunks(scores.values.sum(1, keepdim=True), length).sum(-1) / sizes
-        protected = in_chunks(scores.protected, length).amax(-1)
-        count = budget.kept(len(sizes))
-        chosen = top(priorities(means, protected), count)
-        keep, fits = (x.repeat_interleave(length, -1)[..., :n_tokens] for x in (chosen, top(protected, count)))
-        quota = count * length - chosen[..., -1] * (length - sizes[-1])
-        return Allocation(keep.expand(scores.shape), quota.expand(scores.shape[:2]), protected=scores.protected * fits)
 
 
 class Block(Allocator):

@@ -1,3 +1,5 @@
-"""Rules for evicting while decoding, by the names that `decoding:` takes in a preset."""
+"""Rules for evicting while decoding, by the names that `while_decoding:` takes in a preset."""
 
+from kvexp.presses.decoding.cam import CAM
 from kvexp.presses.decoding.periodic import Decoding
+from kvexp.presses.decoding.threshold import Threshold

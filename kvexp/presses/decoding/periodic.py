@@ -1,13 +1,13 @@
 """kvpress's DecodingPress: every so many passes, cut the cache back to a target."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from kvexp.engine.cache import Cache, Pairs
+from kvexp.engine.cache import Pairs
+from kvexp.engine.editor import CacheEditor
 from kvexp.engine.model import Site
 from kvexp.presses import guards
 from kvexp.presses.allocators.base import Allocator
@@ -17,6 +17,7 @@ from kvexp.presses.component import Natural, Positive
 from kvexp.presses.decoding.base import DecodingRule, Eviction
 from kvexp.presses.decoding.scoring import RunningScorer
 from kvexp.presses.scorers.base import refuse_replay
+from kvexp.presses.scores import Scores
 from kvexp.presses.scoring import Scored
 from kvexp.presses.selection import select
 
@@ -36,8 +37,10 @@ class Decoding(DecodingRule):
         return self
 
     def start(self, scored: Scored, structural: Tensor | None, demotion: float) -> Eviction:
-        running = RunningScorer(self.scorer, scored, structural, demotion, self.hidden_states_buffer_size + 1)
-        return PeriodicEviction(self, running)
+        return PeriodicEviction(self, self._running(scored, structural, demotion))
+
+    def _running(self, scored: Scored, structural: Tensor | None, demotion: float) -> RunningScorer:
+        return RunningScorer(self.scorer, scored, structural, demotion, self.hidden_states_buffer_size + 1)
 
 
 @dataclass(eq=False)
@@ -45,33 +48,46 @@ class PeriodicEviction(Eviction):
     rule: Decoding
     running: RunningScorer
     passes: int = 0  # since the last compression
+    n_evicted: int = 0  # from each head so far, where heads are of equal length
 
-    def evict(self, sites: list[Site], end: int, cache: Callable[[], Cache]) -> Cache | None:
-        self.running.observe(sites, end)
-        self.passes += 1
+    def evict(self, sites: list[Site], end: int, cache: CacheEditor) -> None:
+        self.observe(sites, end)
         ratio = self.rule.target_compression_ratio
         target = self.rule.target_size if ratio is None else Budget(ratio, self.floors).kept(end)
-        if self.passes < self.rule.compression_interval and sites[0].keys.shape[2] < target:
-            return None
-        smaller = None
+        if not self.is_due(sites[0].keys.shape[2], end, target):
+            return
         if end > target:
-            whole = cache()
-            layers = {
-                number: self.cut(number, whole.layers[number].compacted(), target, end)
-                for number in self.running.blanks
-            }
-            smaller = whole.replacing(layers)
+            whole = cache.read()
+            layers = {n: self._compress(n, whole.layers[n].compacted(), target, end) for n in self.running.blanks}
+            cache.write(whole.replacing(layers))
+            self.n_evicted = end - target
+        self.restart()
+
+    def observe(self, sites: list[Site], end: int) -> None:
+        self.running.observe(sites, end)
+        self.passes += 1
+
+    def is_due(self, n_fed: int, end: int, target: int) -> bool:
+        return self.passes >= self.rule.compression_interval or n_fed >= target
+
+    def restart(self) -> None:
         self.passes = 0
         self.running.recent.clear()
-        return smaller
 
-    def cut(self, number: int, pairs: Pairs, target: int, end: int) -> Pairs:
+    def scores(self, number: int, pairs: Pairs, end: int) -> Scores:
+        return self.running.scores(number, pairs, end)
+
+    def transform(self, number: int, pairs: Pairs, scores: Scores, end: int) -> Pairs:
+        """Alter `pairs`, which have just been masked."""
+        return pairs
+
+    def _compress(self, number: int, pairs: Pairs, target: int, end: int) -> Pairs:
         n_slots = pairs.keep.shape[1]
         if n_slots <= target:
             return pairs
         budget = replace(Budget.of_pairs(target, n_slots), floors=self.floors)
-        running = self.running
-        running.scorer = self.rule.scorer.at(budget.ratio)
-        kept = pairs.masked(select(running.scores(number, pairs, end), self.rule.allocator, budget)[0])
+        self.running.scorer = self.rule.scorer.at(budget.ratio)
+        scores = self.scores(number, pairs, end)
+        kept = self.transform(number, pairs.masked(select(scores, self.rule.allocator, budget)[0]), scores, end)
         guards.check_finite((kept.unsound() & kept.keep).any()[None], (number,))
         return kept

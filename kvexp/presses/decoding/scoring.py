@@ -10,23 +10,37 @@ from torch.nn.functional import pad
 from kvexp.engine.cache import Pairs
 from kvexp.engine.layer import Layer
 from kvexp.engine.model import Site
+from kvexp.engine.prefill import Context
 from kvexp.presses.guards import check_scores
 from kvexp.presses.scorers.base import Scorer
 from kvexp.presses.scores import Scores
 from kvexp.presses.scoring import Scored
 
 
+def blank_layers(context: Context) -> dict[int, Layer]:
+    """Hollow copies by number, which let the uncompressed context be freed."""
+    nothing = torch.empty(0)
+    hollow = (replace(layer, keys=nothing, values=nothing, queries=None, n_question=0) for layer in context.layers)
+    return {layer.number: layer for layer in hollow}
+
+
+def pass_layer(blank: Layer, site: Site, end: int) -> Layer:
+    """The tokens of one pass, as if they were all."""
+    pairs = Pairs.whole(site.keys[0], site.values[0], end - site.keys.shape[2])
+    filled = _filled(blank, pairs, end)
+    return replace(filled, queries=site.queries[0], query_positions=filled.positions, hidden=site.hidden[0])
+
+
+def _filled(blank: Layer, pairs: Pairs, end: int) -> Layer:
+    return replace(blank, keys=pairs.keys, values=pairs.values, positions=pairs.positions, next_position=end)
+
+
 class RunningScorer:
     """Holds what a scorer reads of the passes so far: their queries or, for hidden states, each token's score."""
 
     def __init__(self, scorer: Scorer, scored: Scored, structural: Tensor | None, demotion: float, passes: int) -> None:
-        context = scored.context
         self.scorer, self.structural, self.demotion = scorer, structural, demotion
-        # Hollow copies, so that the uncompressed context can be freed.
-        self.blanks = {
-            layer.number: replace(layer, keys=torch.empty(0), values=torch.empty(0), queries=None, n_question=0)
-            for layer in context.layers
-        }
+        self.blanks = blank_layers(scored.context)
         self.recent: deque[tuple[dict[int, Tensor], Tensor]] = deque(maxlen=passes)  # queries by layer, positions
         self.by_origin: dict[int, Tensor] = {}  # [head, position]
         if scorer.reads == "hidden":
@@ -38,10 +52,7 @@ class RunningScorer:
             queries = {number: sites[number].queries[0].clone() for number in self.blanks}
             self.recent.append((queries, torch.arange(start, end)))
         for number, known in self.by_origin.items():
-            site = sites[number]
-            new = replace(
-                self._layer(number, Pairs.whole(site.keys[0], site.values[0], start), end), hidden=site.hidden[0]
-            )
+            new = pass_layer(self.blanks[number], sites[number], end)
             # Pairs that a transform appended have no hidden state, and are worth keeping.
             known = pad(known, (0, start - known.shape[1]), value=torch.inf)
             self.by_origin[number] = torch.cat([known, self.scorer.score(new).float().to(known.device)], 1)
@@ -76,7 +87,7 @@ class RunningScorer:
 
     def layer(self, number: int, pairs: Pairs, end: int, heads: slice = slice(None)) -> Layer:
         """The view of `pairs`, which hold the given heads, with the buffered queries."""
-        layer = replace(self._layer(number, pairs, end), heads=heads)
+        layer = replace(_filled(self.blanks[number], pairs, end), heads=heads)
         if not self.recent:
             return layer
         queries = torch.cat([by_layer[number][heads] for by_layer, _ in self.recent], 2)
@@ -87,7 +98,3 @@ class RunningScorer:
         if self.by_origin:
             return self.by_origin[number][heads].to(pairs.origins.device).gather(1, pairs.origins)
         return self.scorer.score(self.layer(number, pairs, end, heads))
-
-    def _layer(self, number: int, pairs: Pairs, end: int) -> Layer:
-        blank = self.blanks[number]
-        return replace(blank, keys=pairs.keys, values=pairs.values, positions=pairs.positions, next_position=end)

@@ -21,6 +21,15 @@ class Protected(NamedTuple):
     window: int = 0
     floors: tuple[str, ...] = ()  # names of floors that acted on these numbers
 
+    def ranks(self, n_tokens: int, floors: Counter[str]) -> Tensor:
+        """`[token]`: 0, or for a protected token a number that is larger the sooner it is kept."""
+        floors.update(self.floors)
+        if self.sinks + self.window > n_tokens:
+            floors["short_context"] += 1
+        place = torch.arange(n_tokens)
+        recent = torch.where(place >= n_tokens - self.window, place + 1, 0)
+        return torch.where(place < self.sinks, 2**30 - place, recent)
+
 
 class Scorer(Component):
     # What `score` needs beyond keys and values. A prefill offers everything; this decides what is held afterwards
@@ -46,13 +55,7 @@ class Scorer(Component):
         return self
 
     def protection(self, n_tokens: int, n_question: int, floors: Counter[str]) -> Tensor:
-        """`[token]`: 0, or for a protected token a number that is larger the sooner it is kept."""
-        sinks, window, acted = self.protects(n_tokens, n_question)
-        floors.update(acted)
-        if sinks + window > n_tokens:
-            floors["short_context"] += 1
-        place = torch.arange(n_tokens)
-        return torch.where(place < sinks, 2**30 - place, torch.where(place >= n_tokens - window, place + 1, 0))
+        return self.protects(n_tokens, n_question).ranks(n_tokens, floors)
 
 
 class ContextScorer(Scorer):

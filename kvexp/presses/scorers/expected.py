@@ -1,11 +1,16 @@
-"""Attention that future queries are expected to pay, under a Gaussian model of the queries."""
+"""Scorers that predict future queries from past ones."""
+
+from pathlib import Path
 
 import torch
 from pydantic import Field
+from safetensors.torch import load_file
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import normalize, pad
 
+from kvexp.engine.architecture import Architecture
 from kvexp.engine.layer import Layer
+from kvexp.presses.checkpoint import Checkpointed, fitting, hub_id
 from kvexp.presses.component import Natural, Positive
 from kvexp.presses.scorers.base import Protected, Scorer
 
@@ -57,3 +62,53 @@ class ExpectedAttention(Scorer):
             spread = keys[:, None] @ (rotation @ covariance @ rotation.T)
             logits += torch.linalg.vecdot(spread, keys[:, None]) * (scale**2 / 2)
         return logits.softmax(-1).mean(1)
+
+
+class ExpectedAttentionStats(ExpectedAttention, Checkpointed):
+    """With the queries' moments measured beforehand, on other text."""
+
+    reads = "cache"
+    stats_folder: str | None = None  # kvpress's name for `checkpoint`
+    # With `n_sink`, these name the published statistics.
+    dataset_name: str = "kmfoda/booksum"
+    num_samples: Positive = 100
+    sample_seq_len: Positive = 1000
+
+    def published(self, architecture: Architecture) -> str:
+        if self.stats_folder is not None:
+            return self.stats_folder
+        parts = hub_id(architecture), self.dataset_name, self.num_samples, self.sample_seq_len, self.n_sink
+        return "alessiodevoto/exp_att_stats_" + "_".join(map(str, parts)).replace("/", "_")
+
+    def read(self, folder: Path, architecture: Architecture) -> dict[str, Tensor]:
+        shape = len(architecture.windows), architecture.heads * architecture.group, architecture.head_dim
+        shapes = {"query_mean": shape, "query_cov": (*shape, architecture.head_dim)}
+        tensors = fitting(load_file(folder / "model.safetensors"), shapes)
+        return {name: tensor.unflatten(1, (architecture.heads, -1)) for name, tensor in tensors.items()}
+
+    def moments(self, layer: Layer) -> tuple[Tensor, Tensor]:
+        stored = self.weights(layer)
+        return stored["query_mean"][layer.heads], stored["query_cov"][layer.heads]
+
+
+class Cap(Scorer):
+    """https://arxiv.org/abs/2604.25975. The leverage of each value, among those that future queries will read."""
+
+    tau: float = 5.0
+    n_sink: Natural = 4
+    n_future_positions: Positive = 512
+    epsilon: float = Field(1e-6, ge=0)
+
+    def score(self, layer: Layer) -> Tensor:
+        if layer.n_tokens <= self.n_sink:
+            return layer.positions * 0.0
+        query = past_queries(layer, self.n_sink).mean(2) @ future_rotation(layer, self.n_future_positions).T
+        keys, values = layer.keys[:, self.n_sink :].float(), layer.values[:, None, self.n_sink :].float()
+        cosines = (normalize(query, dim=-1) @ normalize(keys, dim=-1).mT).clamp(-1, 1)
+        weights = (self.tau * (cosines - cosines.amax(-1, keepdim=True))).exp()  # [head, group, token]
+        capacity = (values * (weights + self.epsilon)[..., None]).mT @ values
+        inverse = torch.linalg.inv_ex(capacity + torch.eye(values.shape[-1], device=values.device)).inverse
+        return pad((weights * torch.linalg.vecdot(values @ inverse, values)).mean(1), (self.n_sink, 0))
+
+    def protects(self, n_tokens: int, n_question: int) -> Protected:
+        return Protected(sinks=self.n_sink)

@@ -31,22 +31,22 @@ def chunk_replays(passage: Passage, chunk_size: int) -> Iterator[tuple[range, li
         yield chunk, [*prompt, *suffix, *tokens[chunk.start : chunk.stop]]
 
 
-def peak_attention(
-    layer: Layer, site: Site, chunk: range, n_sink: int, emphases: Sequence[Tensor | None]
-) -> tuple[Tensor, Tensor]:
-    """The attention output, and `[emphasis, head, group, chunk token]`: the largest weight that any query gives.
+class Peaks:
+    """The largest weight that any query gives each token of a chunk.
 
     An emphasis `[query]` multiplies each query's weights first; None leaves them as they are.
     """
-    peaks = torch.zeros(len(emphases), *site.queries.shape[1:3], len(chunk), device=layer.keys.device)
 
-    def visit(tile: Tile, factor: Tensor) -> None:
-        for number, (emphasis, peak) in enumerate(zip(emphases, peaks[:, tile.heads], strict=True)):
+    def __init__(self, site: Site, chunk: range, emphases: Sequence[Tensor | None]) -> None:
+        self.emphases = emphases
+        # [emphasis, head, group, chunk token]
+        self.values = torch.zeros(len(emphases), *site.queries.shape[1:3], len(chunk), device=site.keys.device)
+
+    def visit(self, tile: Tile, factor: Tensor) -> None:
+        for number, (emphasis, peak) in enumerate(zip(self.emphases, self.values[:, tile.heads], strict=True)):
             scale = (factor if emphasis is None else factor * emphasis[tile.rows])[..., None]
-            weights = tile.weights.mul_(scale) if number == len(emphases) - 1 else tile.weights * scale
+            weights = tile.weights.mul_(scale) if number == len(self.emphases) - 1 else tile.weights * scale
             torch.maximum(peak, weights.amax(2), out=peak)
-
-    return attend_with_focus(layer, site, chunk, n_sink, visit), peaks
 
 
 class KVzip(ContextScorer):
@@ -74,10 +74,11 @@ class KVzip(ContextScorer):
 
             def read(layer: Layer, site: Site, chunk: range = chunk) -> Tensor:
                 emphases = [1 / site.hidden[0].float().norm(dim=-1) if wanted else None for wanted in plus]
-                output, peaks = peak_attention(layer, site, chunk, self.n_sink, emphases)
+                peaks = Peaks(site, chunk, emphases)
+                output = attend_with_focus(layer, site, chunk, self.n_sink, peaks.visit)
                 if plus[-1]:
-                    peaks[-1] *= layer.span(chunk.start, chunk.stop).output_norms(2)
-                scores[:, context.layers.index(layer), :, chunk.start : chunk.stop] = peaks.amax(2)
+                    peaks.values[-1] *= layer.span(chunk.start, chunk.stop).output_norms(2)
+                scores[:, context.layers.index(layer), :, chunk.start : chunk.stop] = peaks.values.amax(2)
                 return output
 
             replay(context, tokens, read)

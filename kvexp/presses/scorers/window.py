@@ -1,5 +1,6 @@
-"""Scorers that read the attention of the latest queries."""
+"""Scorers that read the attention that queries have paid."""
 
+import torch
 from pydantic import field_validator
 from torch import Tensor
 from torch.nn.functional import avg_pool1d, pad
@@ -41,6 +42,14 @@ class TOVA(Scorer):
 
     def protects(self, n_tokens: int, n_question: int) -> Protected:
         return Protected(window=1)
+
+
+class ObservedAttention(Scorer):
+    """After https://arxiv.org/abs/2306.14048: the mean attention from the queries that can see a token."""
+
+    def score(self, layer: Layer) -> Tensor:
+        earlier = torch.searchsorted(layer.query_positions.contiguous(), layer.positions.contiguous())
+        return layer.received_attention() / (layer.queries.shape[2] - earlier).clamp(min=1)
 
 
 class Finch(Scorer):

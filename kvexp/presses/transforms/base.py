@@ -8,6 +8,14 @@ from kvexp.presses.scoring import Scored
 
 
 class Transform(Component):
+    @property
+    def uses_ratio(self) -> bool:
+        return False
+
+    @property
+    def acts_at_ratio_0(self) -> bool:
+        return False
+
     def apply(self, cache: Cache, scored: Scored, budget: Budget) -> Cache:
         """Never write to the tensors, which other cells share. Cells that return the same tensors share them too."""
         raise NotImplementedError

@@ -1,0 +1,2 @@
+defaults: [cam_knorm, _self_]
+while_decoding: {scorer: TOVA}

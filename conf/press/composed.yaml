@@ -1,0 +1,3 @@
+scorer: SnapKV
+allocator: {name: Composed, then: [Knorm]}
+compression_ratios: null  # one for each scorer; null: equal ones that make the ratio

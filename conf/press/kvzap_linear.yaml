@@ -1,0 +1,2 @@
+defaults: [kvzap_mlp, _self_]
+model_type: linear

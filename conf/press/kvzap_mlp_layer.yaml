@@ -1,0 +1,3 @@
+defaults: [kvzap_mlp_head, _self_]
+allocator: AdaKV
+alpha_safeguard: 0.2

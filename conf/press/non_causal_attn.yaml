@@ -1,0 +1,2 @@
+scorer: NonCausalAttn
+chunk_size: 256

@@ -1,0 +1,3 @@
+defaults: [snapkv, _self_]
+allocator: PerLayer
+compression_ratios: []  # one for each layer

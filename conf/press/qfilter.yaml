@@ -1,0 +1,2 @@
+scorer: QFilter
+checkpoint: null  # a Hub id or a folder; null: the one published for the model

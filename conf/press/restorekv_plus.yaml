@@ -1,0 +1,2 @@
+defaults: [restorekv, _self_]
+kvzip_plus_normalization: true

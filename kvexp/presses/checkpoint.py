@@ -1,0 +1,92 @@
+"""Parts of a press that were trained or calibrated for one model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+import torch
+from pydantic import InstanceOf
+from torch import Tensor
+
+from kvexp.engine.architecture import Architecture
+from kvexp.engine.layer import Layer
+from kvexp.engine.snapshots import Snapshot, fetch
+from kvexp.errors import KvexpError
+from kvexp.presses.component import Component
+
+GITHUB = "https://raw.githubusercontent.com"
+
+
+class Checkpointed(Component):
+    # A Hub id or a folder; None for the one published for the model. `bind` replaces it with the files.
+    checkpoint: str | InstanceOf[Snapshot] | None = None
+
+    def files(self, architecture: Architecture) -> Sequence[str]:
+        return "config.json", "*.safetensors"
+
+    def published(self, architecture: Architecture) -> str:
+        """The Hub id, or a folder, of the checkpoint for this model."""
+        raise NotImplementedError
+
+    def read(self, folder: Path, architecture: Architecture) -> dict[str, Tensor]:
+        """The tensors, checked with `fitting`."""
+        raise NotImplementedError
+
+    @property
+    def folder(self) -> Path:
+        assert isinstance(self.checkpoint, Snapshot), "the press is not bound"
+        return self.checkpoint.folder
+
+    def bind(self, architecture: Architecture) -> Self:
+        what = f"{type(self).__name__} checkpoint for {architecture.name}"
+        try:
+            name = str(self.checkpoint or self.published(architecture))
+            snapshot = fetch(name, self.files(architecture), what="checkpoint")
+        except KvexpError as error:
+            raise KvexpError(f"found no {what}: {error}. Give one as press.checkpoint=<Hub id or folder>") from None
+        try:
+            self.read(snapshot.folder, architecture)
+        except Exception as error:  # the readers of five formats share no base class
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
+            raise KvexpError(f"{name} is not a {what}: {reason}") from error
+        return self.model_copy(update={"checkpoint": snapshot})
+
+    def weights(self, layer: Layer, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
+        """This layer's part of tensors whose first axis is the model's layers."""
+        model, key = layer.model, (type(self), self.checkpoint)
+        whole = model.loaded(key, lambda: self.read(self.folder, model.architecture))
+        return model.loaded(
+            (key, layer.number, dtype),
+            lambda: {name: tensor[layer.number].to(layer.keys.device, dtype) for name, tensor in whole.items()},
+        )
+
+
+def fitting(tensors: dict[str, Tensor], shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    for name, shape in shapes.items():
+        if tensors[name].shape != shape:
+            raise KvexpError(f"its {name} is {list(tensors[name].shape)}, where the model needs {list(shape)}")
+    return {name: tensors[name] for name in shapes}
+
+
+def hub_id(architecture: Architecture) -> str:
+    """The name that checkpoints are published under."""
+    if Path(architecture.name).expanduser().is_dir():  # its name proves nothing, and is not the Hub's business
+        raise KvexpError("the model is a local folder")
+    return architecture.name
+
+
+def short_name(architecture: Architecture) -> str:
+    return hub_id(architecture).rpartition("/")[2]
+
+
+def from_github(place: str, files: Sequence[str]) -> str:
+    """A cached folder with these files of `owner/repository/branch/folder`."""
+    from huggingface_hub import cached_assets_path
+
+    folder = cached_assets_path("kvexp", subfolder=place)
+    for name in (name for name in files if not (folder / name).exists()):
+        try:
+            torch.hub.download_url_to_file(f"{GITHUB}/{place}/{name}", str(folder / name), progress=False)
+        except OSError as error:
+            raise KvexpError(f"cannot download {GITHUB}/{place}/{name} ({error})") from error
+    return str(folder)

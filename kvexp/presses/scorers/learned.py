@@ -1,0 +1,136 @@
+"""Scorers that are small trained networks."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+from torch.nn.functional import gelu, linear, rms_norm
+
+from kvexp.engine.architecture import Architecture
+from kvexp.engine.layer import Layer
+from kvexp.errors import KvexpError
+from kvexp.presses.budget import recent_window
+from kvexp.presses.checkpoint import Checkpointed, fitting, short_name
+from kvexp.presses.component import Natural, Share
+from kvexp.presses.scorers.base import Protected, Scorer
+
+GATE = 16  # FastKVzip's channels, and its number of base keys
+LONG_CONTEXT = 32000  # from here on, FastKVzip's window has a fixed size
+
+
+def _stacked(per_layer: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.stack([tensors[name] for tensors in per_layer]) for name in per_layer[0]}
+
+
+class QFilter(Scorer, Checkpointed):
+    """https://arxiv.org/abs/2503.02812"""
+
+    reads = "cache"
+
+    def published(self, architecture: Architecture) -> str:
+        name = short_name(architecture)
+        return f"nthngdy/{name if name == 'Meta-Llama-3.1-405B' else name.replace('Meta-Llama', 'Llama')}_qfilt"
+
+    def read(self, folder: Path, architecture: Architecture) -> dict[str, Tensor]:
+        shape = len(architecture.windows), architecture.heads, architecture.head_dim
+        return fitting(load_file(folder / "model.safetensors"), {"q_filters": shape})
+
+    def score(self, layer: Layer) -> Tensor:
+        return -(layer.keys.float() @ self.weights(layer)["q_filters"][layer.heads, :, None])[..., 0]
+
+
+class KVzap(Scorer, Checkpointed):
+    """https://arxiv.org/abs/2601.07891. Estimates the logarithm of the KVzip+ score."""
+
+    reads = "hidden"
+    model_type: Literal["linear", "mlp"] = "mlp"
+
+    def published(self, architecture: Architecture) -> str:
+        return f"nvidia/KVzap-{self.model_type}-{short_name(architecture)}"
+
+    def read(self, folder: Path, architecture: Architecture) -> dict[str, Tensor]:
+        layers: dict[int, dict[str, Tensor]] = {}
+        for key, tensor in load_file(folder / "model.safetensors").items():
+            _, number, name = key.split(".", 2)
+            layers.setdefault(int(number), {})[name] = tensor
+        tensors = _stacked([layers[number] for number in range(len(layers))])
+        if ("weight" in tensors) != (self.model_type == "linear"):
+            raise KvexpError(f"its model_type is not {self.model_type}")
+        n, heads, width = len(architecture.windows), architecture.heads, architecture.width
+        if self.model_type == "linear":
+            return fitting(tensors, {"weight": (n, heads, width), "bias": (n, heads)})
+        inner = tensors["0.bias"].shape[1]
+        shapes = {"0.weight": (n, inner, width), "0.bias": (n, inner), "2.weight": (n, heads, inner)}
+        return fitting(tensors, {**shapes, "2.bias": (n, heads)})
+
+    def score(self, layer: Layer) -> Tensor:
+        x, w = layer.hidden, self.weights(layer, layer.hidden.dtype)
+        if self.model_type == "linear":
+            return linear(x, w["weight"], w["bias"]).T
+        return linear(gelu(linear(x, w["0.weight"], w["0.bias"])), w["2.weight"], w["2.bias"]).T
+
+
+class FastKVzip(Scorer, Checkpointed):
+    """https://arxiv.org/abs/2601.17668. A gate compares each token's own key with learned base keys."""
+
+    reads = "hidden"
+    n_sink: Natural = 4
+    window_size: Natural = 4096
+    window_ratio: Share = 0.02
+
+    def files(self, architecture: Architecture) -> Sequence[str]:
+        name = f"q{architecture.group}_dim{GATE}_sink{GATE}.pt"
+        return f"{Path(architecture.name).name.lower()}/{name}", name
+
+    def published(self, architecture: Architecture) -> str:
+        short_name(architecture)  # one repository holds every model's gates, by that name
+        return "Jang-Hyun/Fast-KVzip"
+
+    def read(self, folder: Path, architecture: Architecture) -> dict[str, Tensor]:
+        names = self.files(architecture)
+        path = next((folder / name for name in names if (folder / name).is_file()), None)
+        if path is None:
+            raise KvexpError(f"it has no file {names[0]}")
+        with torch.serialization.safe_globals(_numpy_globals()):
+            gates = torch.load(path, map_location="cpu", weights_only=True)["module"]
+        n, heads, group, width = len(architecture.windows), architecture.heads, architecture.group, architecture.width
+        shapes = {
+            "q_proj.weight": (n, GATE * heads * group, width),
+            "q_proj.bias": (n, GATE * heads * group),
+            "k_proj.weight": (n, GATE * heads, width),
+            "q_norm.weight": (n, GATE),
+            "k_norm.weight": (n, GATE),
+            "k_base": (n, heads, 1, GATE, GATE),
+            "b": (n, heads, 1, group),
+        }
+        return fitting(_stacked(gates), shapes)
+
+    def score(self, layer: Layer) -> Tensor:
+        x, native, exact = layer.hidden, self.weights(layer, layer.hidden.dtype), self.weights(layer)
+        shape = layer.n_tokens, len(layer.keys), -1, GATE
+
+        def normed(projected: Tensor, name: str) -> Tensor:
+            return rms_norm(projected.float().view(shape), (GATE,), exact[name], 1e-6)
+
+        queries = normed(linear(x, native["q_proj.weight"], native["q_proj.bias"]), "q_norm.weight") / GATE**0.5
+        keys = normed(linear(x, native["k_proj.weight"]), "k_norm.weight")
+        own = (queries * keys).sum(-1) + exact["b"][:, 0]  # [token, head, group]
+        others = torch.einsum("thgc,hjc->thgj", queries, exact["k_base"][:, 0])
+        return torch.sigmoid(own - others.logsumexp(-1)).mean(-1).T
+
+    def protects(self, n_tokens: int, n_question: int) -> Protected:
+        if n_tokens >= LONG_CONTEXT:
+            return Protected(self.n_sink, self.window_size)
+        window, floored = recent_window(n_tokens, self.window_ratio)
+        return Protected(self.n_sink, window, ("window",) if floored else ())
+
+
+def _numpy_globals() -> list[Any]:
+    """What a weights-only load needs for NumPy's arrays and numbers, under NumPy 1's names too."""
+    makers = np.empty(0).__reduce__()[0], np.float32().__reduce__()[0]
+    old = [(maker, f"numpy.core.multiarray.{maker.__name__}") for maker in makers]  # type: ignore[union-attr]
+    return [*makers, *old, np.ndarray, np.dtype, *(type(np.dtype(code)) for code in "?bhilBefd")]
