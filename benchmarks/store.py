@@ -82,7 +82,7 @@ def make_results(cell: CellRecord, rng: np.random.Generator) -> list[Result]:
             cache_bytes=int(rate * TOKENS * LAYERS * KV_HEADS * 512),
             floors={},
             first_token_logprobs={int(token): -rng.exponential() for token in rng.integers(150_000, size=5)},
-            seconds={phase: rng.random() for phase in ("prefill", "replay", "score", "decode")},
+            seconds={phase: rng.random() for phase in ("prefill", "replay", "compress", "question", "decode")},
             usage=Usage(
                 class_tokens=class_tokens,
                 class_kept=rate * class_tokens * rng.uniform(0.8, 1, (LAYERS, 1)),

@@ -75,7 +75,8 @@ def _config(run: Run, subset: str | None, lines: Sequence[_Line]) -> dict[str, A
         "device": config["model"].get("device"),
         "press_name": run.cell.press,
         "compression_ratio": fmean(line.achieved_ratio for line in lines) if ratio is None else float(ratio),
-        "key_channel_compression_ratio": None,
+        "key_channel_compression_ratio": config["press"].get("key_channel_compression_ratio"),
+        "threshold": config["press"].get("threshold"),
         "fraction": config["dataset"].get("fraction") or 1.0,
         "max_new_tokens": config.get("max_new_tokens"),
         "max_context_length": config.get("max_context_tokens"),
@@ -90,7 +91,7 @@ def _folder(destination: Path, config: dict[str, Any]) -> Path:
     """kvpress's name, which leaves out most options: a second run of that name gains its id."""
     parts = [config["dataset"], config["data_dir"], config["model"], config["press_name"]]
     parts += [
-        f"{config['compression_ratio']:.2f}",
+        f"{config['compression_ratio' if config['threshold'] is None else 'threshold']:.2f}",
         config["fraction"] < 1 and f"fraction{config['fraction']:.3f}",
         config["max_context_length"] and f"max_context{config['max_context_length']}",
         config["query_aware"] and "query_aware",

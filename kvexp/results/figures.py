@@ -80,7 +80,7 @@ def against_ratio(
     The runs must share their rows and their baseline. None where nothing was measured.
     """
     by_press: dict[str, Curves] = defaultdict(lambda: defaultdict(list))
-    baseline = None
+    baseline, demoted = None, {analysis.series for analysis in analyses if analysis.run.cell.twin_key}
     for analysis in analyses:
         cell = analysis.run.cell
         if analysis.summary and (found := measure(analysis.summary)):
@@ -94,13 +94,13 @@ def against_ratio(
     panels = [everything] if len(everything) <= _SERIES_PER_PANEL else list(by_press.values())
     across = 2 if len(panels) == 4 else min(len(panels), _PANELS_ACROSS)
     down = math.ceil(len(panels) / across)
-    figure = Figure(figsize=(7.6, 3.8) if len(panels) == 1 else (12, 3.2 * down), layout="constrained")
+    figure = Figure(figsize=(7.6, 3.8) if len(panels) == 1 else (12, 0.5 + 2.6 * down), layout="constrained")
     grid = figure.subplots(down, across, sharex=True, sharey=True, squeeze=False).ravel()
     for axes, curves in zip(grid, panels, strict=False):
         for name in everything.keys() - curves.keys():
             ratios, values, _, _ = _columns(everything[name])
             axes.plot(ratios, values, color="#dddddd", linewidth=0.8, zorder=1)
-        _draw_panel(axes, curves, baseline)
+        _draw_panel(axes, curves, baseline, demoted)
         axes.tick_params(labelbottom=True)
         if len(panels) == 1:
             axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
@@ -111,15 +111,15 @@ def against_ratio(
     achieved = [ratio for points in everything.values() for ratio, _ in points]
     grid[0].set_xlim(max(min(achieved) - 0.08, -0.02), min(max(achieved) + 0.08, 1.02))
     figure.supxlabel("achieved ratio (fraction of the cache removed)", fontsize=10, x=0.4 if len(panels) == 1 else 0.5)
-    figure.supylabel(label, fontsize=10)
+    figure.suptitle(label, fontsize=11, weight="bold", x=0.005, ha="left")
     buffer = io.BytesIO()
     figure.savefig(buffer, format="svg", metadata={"Date": None})
     return buffer.getvalue()
 
 
-def _draw_panel(axes: Axes, curves: Curves, baseline: Estimate | None) -> None:
+def _draw_panel(axes: Axes, curves: Curves, baseline: Estimate | None, demoted: set[str]) -> None:
     if baseline:
-        axes.axhline(baseline["value"], color="#333333", linestyle="--", linewidth=1, label="uncompressed")
+        axes.axhline(baseline["value"], color="#333333", linestyle=":", linewidth=1.2, label="uncompressed")
         if baseline["low"] is not None and baseline["high"] is not None:
             axes.axhspan(baseline["low"], baseline["high"], color="#333333", alpha=0.05, linewidth=0)
     for i, (name, points) in enumerate(curves.items()):
@@ -135,7 +135,9 @@ def _draw_panel(axes: Axes, curves: Curves, baseline: Estimate | None) -> None:
             axes.plot([ratios[0]] * 2, [lows[0], highs[0]], linewidth=1.2, alpha=0.6, **style)
             axes.update_datalim([(ratios[0], y) for y in (values[0], lows[0], highs[0])])
         marker = _MARKERS[(i + i // 10) % len(_MARKERS)]
-        axes.plot(ratios, values, marker=marker, markersize=4, label=textwrap.fill(name, 36), **style)
+        # Dashed and hollow, so that a twin with the same scores still shows beneath it.
+        style |= {"linestyle": "--", "fillstyle": "none", "markersize": 7} if name in demoted else {"markersize": 4}
+        axes.plot(ratios, values, marker=marker, label=textwrap.fill(name, 36), **style)
     axes.grid(axis="y", color="#eeeeee")
     axes.set_axisbelow(True)
 

@@ -62,7 +62,11 @@ def _estimates(prefix: str, estimates: Estimates) -> dict[str, float]:
 def _usage(summary: Summary) -> dict[str, float]:
     usage = total_usage(summary)
     tokens, kept = usage["class_tokens"], usage["class_kept"].mean(0)
-    fractions = {"keep_rate/answer": (usage["answer_kept"], usage["answer_tokens"])}
+    # A mean of task rates, or a counting task's hundreds of occurrences would drown every needle.
+    answers = [
+        task["answer_kept"] / task["answer_tokens"] for task in summary["usage"].values() if task["answer_tokens"]
+    ]
+    fractions: dict[str, tuple[float, float]] = {"keep_rate/answer": (sum(answers), len(answers))}
     for i, name in enumerate(TOKEN_CLASSES):
         fractions[f"keep_rate/{name}"] = (kept[i], tokens[i])
         fractions[f"context_share/{name}"] = (tokens[i], tokens.sum())

@@ -19,11 +19,12 @@ _METRICS = (
 
 def saved_view() -> str:
     columns = [*(f"metrics.`{name}`" for name in _METRICS), "tags.`kvexp.run`"]
+    groups = [{"mode": "tag", "groupByData": tag} for tag in ("grid", "data")]
     state = {
         "selectedColumns": columns,
         "columnOrder": [_NAME, *columns],
-        "columnWidths": dict.fromkeys(columns, 135) | {_NAME: 360},
-        "groupBy": {"aggregateFunction": "max", "groupByKeys": [{"mode": "tag", "groupByData": "grid"}]},
+        "columnWidths": dict.fromkeys(columns, 125) | {_NAME: 330},
+        "groupBy": {"aggregateFunction": "max", "groupByKeys": groups},
         "useGroupedValuesInCharts": False,  # one curve for each run, not one for each grid
     }
     return json.dumps({"name": "Scores by grid", "createdAt": 0, "state": json.dumps(state)})

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any
 
 from kvexp.results.records import CellRecord
@@ -14,6 +15,8 @@ _OPERATIONAL = ("output_dir", "recompute", "batch_size", "executor", "experiment
 _NOT_LISTED = ("press", "press.name", "ratio")
 _SHORT = {DEMOTION: "demotion", "model.name": "model", "dataset.name": "dataset"}
 _FIRST = ("model.name", "dataset.name")
+# The first of these that a cell sets says how hard it compresses: its curve runs along that setting.
+_AMOUNTS = ("ratio", "budget", "press.threshold", "press.target_compression_ratio", "press.target_size")
 
 
 def settings(cell: CellRecord) -> dict[str, Any]:
@@ -35,12 +38,12 @@ def differing(cells: Sequence[CellRecord]) -> list[str]:
 
 
 def run_names(cells: Sequence[CellRecord]) -> list[tuple[str, str]]:
-    """Each cell's name, and the same without its ratio or budget: the curve that it lies on."""
+    """Each cell's name, and the same without its ratio, budget or threshold: the curve that it lies on."""
     flat = [settings(cell) for cell in cells]
-    amounts = [_amount(cell) for cell in cells]
+    amounts = [_amount(values) for values in flat]
     demotions = [f"demotion={values[DEMOTION]:g}" if values.get(DEMOTION) else "" for values in flat]
     extras: list[list[str]] = [[] for _ in cells]
-    keys = [key for key in differing(cells) if key not in ("budget", DEMOTION)]
+    keys = [key for key in differing(cells) if key != DEMOTION]
     for key in sorted(keys, key=lambda key: key not in _FIRST):
         # Name a setting only where it tells apart runs that nothing so far does: a revision follows from its model.
         of_press = key.startswith("press.")
@@ -58,6 +61,13 @@ def run_names(cells: Sequence[CellRecord]) -> list[tuple[str, str]]:
         (_join(cell.press, amount, demotion, *extra), _join(cell.press, demotion, *extra))
         for cell, amount, demotion, extra in zip(cells, amounts, demotions, extras, strict=True)
     ]
+
+
+def dataset_name(cell: CellRecord) -> str:
+    """A benchmark's name, or the user's own file's."""
+    dataset = cell.config["dataset"]
+    own = dataset["name"] in ("file", "hub") and dataset.get("path")
+    return PurePath(own).name if own else " ".join(str(dataset[key]) for key in ("name", "length") if dataset.get(key))
 
 
 def metric_part(text: str) -> str:
@@ -78,11 +88,9 @@ def _flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _amount(cell: CellRecord) -> str:
-    if cell.key == cell.baseline_key and cell.press == "no_press":
-        return ""
-    ratio = cell.config.get("ratio")
-    return f"budget={cell.config.get('budget')}" if ratio is None else f"ratio={ratio:.10g}"
+def _amount(values: dict[str, Any]) -> str:
+    key = next((key for key in _AMOUNTS if values.get(key) is not None), None)
+    return "" if key is None or values["press"] == "no_press" else f"{key.removeprefix('press.')}={values[key]:.10g}"
 
 
 def _shown(value: Any) -> str:

@@ -13,7 +13,7 @@ from kvexp.results import wording
 from kvexp.results.analysis import Analysis
 from kvexp.results.figures import against_ratio, heat_map
 from kvexp.results.metrics import curves, scalars
-from kvexp.results.naming import differing, settings
+from kvexp.results.naming import dataset_name, differing, settings
 from kvexp.results.paper_tables import write_tables
 from kvexp.results.records import POSITION_BINS, SHARED_PHASES, TOKEN_CLASSES
 from kvexp.results.store import Grid, Store
@@ -21,10 +21,10 @@ from kvexp.results.summary import Summary, total_usage
 from kvexp.results.viewer import viewer_data
 
 _MAP_COLOURS = "RdBu"
-_NOT_IN_TITLES = ("budget", "model.name", "model.revision", "dataset.name", "dataset.tasks")
+_NOT_IN_TITLES = ("budget", "model.name", "model.revision", "dataset.name", "dataset.tasks", "dataset.length")
 _MEASURES = {
-    "score": lambda summary: summary["scores"] and summary["scores"]["mean"],
-    "KL (nats a token)": lambda summary: summary["fidelity"].get("kl"),
+    "Score": lambda summary: summary["scores"] and summary["scores"]["mean"],
+    "KL from the uncompressed model (nats a token)": lambda summary: summary["fidelity"].get("kl"),
 }
 
 
@@ -45,7 +45,8 @@ def write_report(store: Store, grid: Grid, analyses: Sequence[Analysis], path: P
         runs=[_run(analysis, summary) for analysis, summary in complete],
         groups=_groups(analyses),
         settings=_shared_settings(analyses),
-        phases=list(dict.fromkeys(phase for _, summary in complete for phase in summary["seconds"])),
+        phases=list(dict.fromkeys(phase for _, s in complete for phase, seconds in s["seconds"].items() if seconds)),
+        floors=list(dict.fromkeys(floor for _, summary in complete for floor in summary["floors"])),
         map_scale=_embedded(heat_map(np.linspace(0, 2, 64)[None], _MAP_COLOURS, 2), "png"),
         data={
             "classes": TOKEN_CLASSES,
@@ -70,7 +71,7 @@ def _run(analysis: Analysis, summary: Summary) -> dict[str, Any]:
         "summary": summary,
         "metrics": scalars(analysis),
         "kept": kept,
-        "map": _embedded(heat_map(kept.T / (kept.mean() or 1), _MAP_COLOURS, 2), "png"),
+        "map": _embedded(heat_map(kept.T / kept.mean(), _MAP_COLOURS, 2), "png") if np.ptp(kept) else None,
         "positions": [positions.get(step) for step in range(POSITION_BINS)],
     }
 
@@ -91,7 +92,7 @@ def _groups(analyses: Sequence[Analysis]) -> list[dict[str, Any]]:
         groups.append(
             {
                 "title": ", ".join(
-                    [str(values.get("model.name")), f"dataset {values.get('dataset.name')}"]
+                    [str(values.get("model.name")), dataset_name(group[0].run.cell)]
                     + [f"{key}={values[key]}" for key in telling if key in values]
                     + [f"{wording.counted(len(rows), 'row')} in {wording.counted(len(tasks), 'task')}"]
                 ),
@@ -114,14 +115,22 @@ def _shared_settings(analyses: Sequence[Analysis]) -> dict[str, Any]:
 
 
 def _usage(name: str, summary: Summary) -> dict[str, Any]:
-    """Tokens and kept tokens by class, for each task and each layer; the page divides them."""
+    """Tokens and kept tokens by class, for each task and each layer; the page divides them.
+
+    A task's line ends with the same two numbers for its answers.
+    """
     total = total_usage(summary)
     by_task = [
-        [task, usage["class_tokens"], np.mean(usage["class_kept"], axis=0).round(2).tolist()]
+        [
+            task,
+            [*usage["class_tokens"], usage["answer_tokens"]],
+            np.append(np.mean(usage["class_kept"], axis=0), usage["answer_kept"]).round(3).tolist(),
+        ]
         for task, usage in summary["usage"].items()
     ]
-    layers = total["class_kept"].round(2).tolist()
-    return {"name": name, "tasks": by_task, "tokens": total["class_tokens"].tolist(), "layers": layers}
+    layers = total["class_kept"].round(3).tolist()
+    tokens = total["class_tokens"].tolist()
+    return {"name": name, "removed": summary["achieved_ratio"], "tasks": by_task, "tokens": tokens, "layers": layers}
 
 
 def _embedded(picture: bytes, kind: str) -> str:

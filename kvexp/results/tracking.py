@@ -22,7 +22,7 @@ from kvexp.results.mlflow_store import (
     without_credentials,
 )
 from kvexp.results.mlflow_view import VIEW_TAG, runs_page, saved_view
-from kvexp.results.naming import settings
+from kvexp.results.naming import dataset_name, settings
 from kvexp.results.store import Grid, Store
 
 if TYPE_CHECKING:
@@ -190,7 +190,8 @@ def _log_grid(
     if run.data.tags.get(_REPORT_TAG) == report_state:
         return
     _repository(client, run).log_artifact(str(report))
-    tags = {"grid": grid.id, f"in_grid_{grid.id}": "yes", "command": grid.command[:5000], _REPORT_TAG: report_state}
+    tags = {"grid": grid.id, f"in_grid_{grid.id}": "yes", "data": dataset_name(analysis.run.cell)}
+    tags |= {"command": grid.command[:5000], _REPORT_TAG: report_state}
     if run.info.run_name == run.data.tags.get(_NAME_TAG, run.info.run_name):
         tags |= {"mlflow.runName": analysis.name, _NAME_TAG: analysis.name}
     client.log_batch(run.info.run_id, tags=[RunTag(key, value) for key, value in tags.items()])

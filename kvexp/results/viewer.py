@@ -27,7 +27,7 @@ def viewer_data(store: Store, analyses: Sequence[Analysis]) -> dict[str, Any]:
     for analysis in analyses:
         cell, keys = analysis.run.cell, {row.key for row in analysis.run.rows}
         for row, result in store.results(cell.key, [row for row in rows if row.key in keys]):
-            outcome = {"name": analysis.name, "key": cell.key, "twin": cell.twin_key}
+            outcome = {"name": analysis.name, "key": cell.key, "twin": cell.twin_key, "removed": result.achieved_ratio}
             shown: dict[str, Any] = {}
             if view := result.view:
                 shown = {

@@ -69,7 +69,7 @@ def make_result(score=100.0, kept=((400, 600), (100, 300), (500, 500)), **fields
         "cache_bytes": int(kept.sum()) * 512,
         "floors": {},
         "first_token_logprobs": {5: -0.25, 17: -2.0, 3: -3.5, 99: -4.0, 41: -6.0},
-        "seconds": {"prefill": 2.0, "score": 0.25, "decode": 0.5},
+        "seconds": {"prefill": 2.0, "compress": 0.25, "decode": 0.5},
         "usage": Usage(
             class_tokens=CLASS_TOKENS,
             class_kept=rates[:, None] * CLASS_TOKENS,

@@ -103,6 +103,14 @@ def test_export_writes_the_leaderboards_layout(store, command):
     ]
 
 
+def test_export_names_a_threshold_run_by_its_threshold_and_gives_the_achieved_ratio(store, command):
+    run = one_run(store, make_cell("kvzap_mlp", None, options={"threshold": -4}), make_rows(["a"], 1), [100])
+    folder = Path(command("export", run).strip())
+    config = yaml.safe_load((folder / "config.yaml").read_text())
+    assert folder.name == "synthetic__tiny__kvzap_mlp__-4.00"
+    assert (config["threshold"], config["compression_ratio"]) == (-4, pytest.approx(0.6))
+
+
 @pytest.mark.parametrize(
     ("dataset", "task", "buckets", "folder", "metrics"),
     [

@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from kvexp.results.naming import differing, metric_part, run_names
+from kvexp.results.naming import dataset_name, differing, metric_part, run_names
 from tests.results.stand_ins import make_cell
 
 
@@ -13,6 +13,17 @@ def test_a_name_gives_press_amount_and_demotion():
     cells = (make_cell("no_press"), make_cell(ratio=0.9375, demotion=0.25), by_budget)
     assert names(*cells) == ["no_press", "kvzip ratio=0.9375 demotion=0.25", "tova budget=64"]
     assert [series for _, series in run_names(cells)] == ["no_press", "kvzip demotion=0.25", "tova"]
+
+
+def test_a_press_without_a_ratio_makes_a_curve_along_its_own_setting():
+    cells = [make_cell("kvzap_mlp", None, options={"threshold": threshold}) for threshold in (-4.0, 0.0)]
+    cells += [make_cell("decoding_knorm", None, options={"target_size": 64, "target_compression_ratio": None})]
+    assert run_names([*cells, make_cell("mine", None)]) == [
+        ("kvzap_mlp threshold=-4", "kvzap_mlp"),
+        ("kvzap_mlp threshold=0", "kvzap_mlp"),
+        ("decoding_knorm target_size=64", "decoding_knorm"),
+        ("mine", "mine"),
+    ]
 
 
 def test_an_option_is_named_only_for_the_press_in_which_it_varies():
@@ -35,6 +46,11 @@ def test_runs_on_different_datasets_are_told_apart():
         "kvzip ratio=0.5 dataset=ruler dataset.length=8192",
         "kvzip ratio=0.5 dataset=file",
     ]
+
+
+def test_a_dataset_goes_by_its_benchmark_or_its_file():
+    datasets = [{"name": "ruler", "length": 4096, "path": "copy"}, {"name": "file", "path": "data/rows.csv"}]
+    assert [dataset_name(make_cell(dataset=dataset)) for dataset in datasets] == ["ruler 4096", "rows.csv"]
 
 
 def test_ordinary_task_names_stay_as_they_are():

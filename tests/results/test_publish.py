@@ -81,6 +81,16 @@ def test_a_run_has_its_params_metrics_and_artifacts(store):
     assert Path(run.info.artifact_uri).is_relative_to(store.output_dir)
 
 
+def test_every_task_with_an_answer_in_its_context_weighs_the_same_in_the_answers_keep_rate(store):
+    answers = {"needle": (4, 4.0), "counting": (400, 0.0), "summary": (0, 0.0)}
+
+    def result(cell, row):
+        tokens, kept = answers[row.task]
+        return make_result(usage=replace(make_result().usage, answer_tokens=tokens, answer_kept=kept))
+
+    assert publish(store, fill(store, [PLAIN], make_rows(answers, 1), result)).table.loc[0, "keep_rate/answer"] == 0.5
+
+
 def test_repeating_reads_no_result_and_writes_no_file(store, monkeypatch):
     def files():
         paths = (path for path in store.output_dir.rglob("*") if path.is_file() and path.suffix != ".lock")

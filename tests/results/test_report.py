@@ -17,6 +17,7 @@ from tests.results.stand_ins import fill, make_cell, make_result, make_rows
 
 MARKUP = '</script><!--<img src=x onerror="document.title=1">{{ 1 }}'
 TASKS = ["a/b (x=1)", "=1+1", MARKUP]
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +28,8 @@ def report(tmp_path_factory):
 
     def result(cell, row):
         demoted = (3,) if cell.twin_key else ()
-        view = TokenView(texts=(MARKUP, " 4", ".2", "!", " 402"), heads=np.array([6, 3, 3, 0, 1]), demoted=demoted)
+        texts = (MARKUP, " 4", ".2", "!", " 402 14.2 ", "中", "", "क", "ि")  # a byte piece has no text of its own
+        view = TokenView(texts=texts, heads=np.array([6, 3, 3, 0, 1, 6, 0, 2, 4]), demoted=demoted)
         return make_result(
             scores[cell.key],
             prediction=f"=A1 {MARKUP}",
@@ -48,7 +50,7 @@ def test_the_report_in_a_browser(report):
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE).new_page()
         errors, requests = [], []
         page.on("pageerror", lambda error: errors.append(error))
         page.on("request", lambda request: requests.append(request.url))
@@ -60,12 +62,14 @@ def test_the_report_in_a_browser(report):
         assert page.title().startswith("kvexp grid")
         assert page.locator("#tasks thead").first.locator("th").all_text_contents()[2:] == TASKS
         assert page.locator("#differences .gain .value").first.text_content() == "+70.0"
-        assert page.locator("#floors tbody td").all_text_contents() == ["empty_layer", "60"]
+        assert page.locator("#floors tr > :last-child").all_text_contents() == ["empty_layer", "60"]
 
         left, right = page.locator(".pane").all()
         assert left.locator("select").input_value() == "kvzip ratio=0.5"
         assert right.locator("select").input_value() == "kvzip ratio=0.5 demotion=0.25"
-        assert right.locator(".tokens").text_content() == f"{MARKUP} 4.2! 402"
+        assert right.locator(".tokens").text_content() == f"{MARKUP} 4.2! 402 14.2 中कि"
+        assert right.locator(".tokens span").all_text_contents()[-2:] == ["中", "कि"]
+        assert right.get_by_text("中").get_attribute("title") == "tokens 5 to 6: kept by 6, 0 of 6 heads"
         assert right.locator(".prediction").text_content() == f"Answer (score 90): =A1 {MARKUP}"
         assert right.locator(".answer").all_text_contents() == [" 4", ".2"]
         assert right.locator(".answer").first.get_attribute("title") == "token 1: kept by 3 of 6 heads"
@@ -74,6 +78,7 @@ def test_the_report_in_a_browser(report):
         assert "score 100" in left.locator(".prediction").text_content()
 
         assert page.locator("#usage-layers td:nth-child(2)").all_text_contents() == ["50.0%", "20.0%", "50.0%"]
+        assert page.locator("#usage-tasks td:last-child").all_text_contents() == ["75.0%"] * 3
         page.select_option("#usage-measure", "context")
         assert page.locator("#usage-tasks td:nth-child(3)").all_text_contents() == ["10.0%"] * 3
 
