@@ -21,6 +21,14 @@ def tiny(tiny_folder):
 
 
 @pytest.fixture(scope="session")
+def needs(tmp_path_factory):
+    """By preset, the overrides without which it cannot run on the tiny model."""
+    from tests.support.checkpoints import overrides, save_checkpoints
+
+    return overrides(save_checkpoints(tmp_path_factory.mktemp("checkpoints")))
+
+
+@pytest.fixture(scope="session")
 def smollm():
     """The one fixture that downloads."""
     from tests.support.runs import Lab

@@ -1,5 +1,8 @@
 """Tiny random models, saved in the published layout, with a tokenizer that needs no download."""
 
+import zlib
+
+import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -22,26 +25,35 @@ SHAPE = {
 }
 
 
-def byte_tokenizer():
-    """One token for each byte."""
+def byte_tokenizer(characters=""):
+    """One token for each byte, and for each of `characters`."""
     vocabulary = {token: i for i, token in enumerate([*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())])}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.add_tokens(list(characters))
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=SPECIAL[0], chat_template=TEMPLATE)
 
 
+def drawn(seed, name, shape, scale=1.0):
+    """Normal numbers that no library upgrade changes, so that recorded results stay valid."""
+    state = np.random.RandomState(zlib.crc32(f"{seed} {name}".encode()))
+    return torch.from_numpy(state.standard_normal(tuple(shape)) * scale).float()
+
+
 def random_network(config, seed=0):
-    torch.manual_seed(seed)
     network = AutoModelForCausalLM.from_config(config).eval()
     for name, weight in network.named_parameters():
         if "norm" in name or name.endswith("bias"):  # left at 1 and 0, forgetting them would go unseen
-            weight.data += 0.3 * torch.randn_like(weight)
+            weight.data += drawn(seed, name, weight.shape, 0.3)
+        else:
+            weight.data = drawn(seed, name, weight.shape, config.get_text_config().initializer_range)
     return network
 
 
-def save_model(folder, model_type="llama", seed=0, config=None, **changes):
+def save_model(folder, model_type="llama", seed=0, config=None, characters="", **changes):
+    changes["vocab_size"] = SHAPE["vocab_size"] + len(characters)
     random_network(config or AutoConfig.for_model(model_type, **SHAPE | changes), seed).save_pretrained(folder)
-    byte_tokenizer().save_pretrained(folder)
+    byte_tokenizer(characters).save_pretrained(folder)
     return folder
