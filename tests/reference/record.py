@@ -14,7 +14,7 @@ import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
-from unittest.mock import Mock, patch
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -23,39 +23,13 @@ RECORD = Path(__file__).with_name("tiny.json").resolve()
 NAME = "owner/tiny"
 
 
-def local_files():
-    """Point kvpress's downloads at the working directory."""
-    import datasets
-    from kvpress.presses import duo_attention_press, fastkvzip_press, lukv_press, restorekv_press
-
-    def get(url):
-        content = next(
-            Path().glob(f"*/{url.rpartition('/')[2]}" if "npy" in url else f"duo/{Path(url).name}")
-        ).read_bytes()
-        return Mock(content=content, text=content.decode(errors="ignore"), json=lambda: json.loads(content))
-
-    fastkvzip_press.hf_hub_download = restorekv_press.hf_hub_download = lambda repo_id, filename, **_: (
-        f"{repo_id}/{filename}"
-    )
-    lukv_press.requests = duo_attention_press.requests = Mock(get=get)
-    lukv_press.BUDGET_CURVE_URLS[NAME, "ExpectedAttentionPress"] = "curve.npy"
-    duo_attention_press.PATTERNS_DICT[NAME] = "duo"
-    duo_attention_press.load_dataset = lambda _, split: datasets.load_dataset("chapters", split=split)
-
-
 def run(case, row):
     """The prediction, the first token's log-probabilities, and each layer's keys and mask before the question."""
     import kvpress
-    from transformers import pipeline
 
-    attention = "eager" if "Observed" in case["kvpress"] else "sdpa"
-    pipe = pipeline("kv-press-text-generation", model=NAME, model_kwargs={"attn_implementation": attention})
-    press = eval(case["kvpress"], vars(kvpress))
-    if isinstance(press, kvpress.FinchPress):
-        press.update_model_and_tokenizer(pipe.model, pipe.tokenizer)
-        row = row | {"context": row["context"] + press.delimiter_token + row["question"], "question": ""}
-    elif "query_aware=true" in case["cell"]:
-        row = row | {"context": row["context"] + row["question"], "question": ""}
+    from benchmarks.speed.peer import ask, fit_mask, load
+
+    pipe, press = load(NAME, case["kvpress"]), eval(case["kvpress"], vars(kvpress))
     layers, logits, answer = [], [], pipe.generate_answer
 
     def watched(cache, **given):
@@ -70,24 +44,17 @@ def run(case, row):
 
     # CAM's draws: merge where the chance is above one half.
     with patch.object(pipe, "generate_answer", watched), patch("torch.bernoulli", lambda p: (p > 0.5).to(p.dtype)):
-        prediction = pipe(row["context"], question=row["question"], press=press, max_new_tokens=row["max_new_tokens"])
-    return prediction["answer"], logits[0].log_softmax(-1), layers
-
-
-def fit_mask(module, args, kwargs):
-    """kvpress sizes its mask by the first layer, and hides pairs behind keys that random queries can still see."""
-    n_fed, n_held = kwargs["hidden_states"].shape[1], kwargs["past_key_values"].get_seq_length(module.layer_idx)
-    mask = torch.full((1, module.config.num_key_value_heads, n_fed, n_held + n_fed), -torch.inf).triu(n_held + 1)
-    if getattr(module, "masked_key_indices", None) is not None:
-        _, heads, slots = module.masked_key_indices
-        mask[0, heads, :, slots] = -torch.inf
-    return args, kwargs | {"attention_mask": mask.repeat_interleave(module.num_key_value_groups, 1)}
+        [prediction] = ask(pipe, press, [row], "query_aware=true" in case["cell"])
+    return prediction, logits[0].log_softmax(-1), layers
 
 
 def record():
     import kvpress
 
-    local_files()
+    from benchmarks.speed.peer import use_local_checkpoints
+
+    use_local_checkpoints(NAME)
+    # kvpress hides pairs behind keys that random queries can still see, so `fit_mask` does it instead.
     kvpress.attention_patch.search_hyperplane = lambda queries: torch.zeros_like(queries[:, 0])
     stored = json.loads(RECORD.read_text())
     whole = run({"cell": "", "kvpress": "None"}, stored["row"])[2]
@@ -117,7 +84,9 @@ def main(peer):
     with tempfile.TemporaryDirectory() as folder:
         save_model(save_checkpoints(Path(folder)) / NAME, characters=json.loads(RECORD.read_text())["row"]["context"])
         subprocess.check_call(
-            [peer, RECORD.with_name("record.py")], cwd=folder, env=os.environ | {"HF_HUB_OFFLINE": "1"}
+            [peer, RECORD.with_name("record.py")],
+            cwd=folder,
+            env=os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(RECORD.parents[2])},
         )
 
 

@@ -29,8 +29,8 @@ PUBLISHED = {  # by preset, for a model named `tiny`
 FOLDERS = PUBLISHED | {"lukv": "lukv", "duo_attention": "duo"}
 
 
-def overrides(root, n_layers=SHAPE["num_hidden_layers"]):
-    needed = {preset: f"press.checkpoint={root / folder}" for preset, folder in FOLDERS.items()}
+def overrides(root, n_layers=SHAPE["num_hidden_layers"], name="tiny"):
+    needed = {preset: f"press.checkpoint={root / folder.replace('tiny', name)}" for preset, folder in FOLDERS.items()}
     needed["duo_attention_on_the_fly"] = f"press.dataset_name={root / 'chapters'} press.num_samples=3"
     needed["per_layer_snapkv"] = f"press.compression_ratios=[{','.join(map(str, np.linspace(0.2, 0.9, n_layers)))}]"
     return defaultdict(str, needed)

@@ -1,0 +1,127 @@
+"""kvpress and kvexp, one after the other on the same rows: python -m benchmarks.speed --help"""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import kvexp
+from benchmarks.speed.report import report
+from benchmarks.speed.workloads import HEADLINE, PRESSES, WORKLOADS, Workload
+from kvexp.cli.compose import compose_grid
+from kvexp.data.load import load_rows
+from kvexp.runner.source import Source, local_accelerator
+from tests.support.checkpoints import overrides, save_checkpoints
+from tests.support.models import byte_tokenizer
+
+ROOT = Path(__file__).resolve().parents[2]
+QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
+QWEN3_8B |= {"head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 40960, "eos_token_id": 0}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=HEADLINE, help=f"of {', '.join(WORKLOADS)}")
+    parser.add_argument("--peer", type=Path, help="the python of kvpress's environment; without it, kvexp runs alone")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or qwen3-8b-shape")
+    parser.add_argument("--layers", type=int, default=36, help="of qwen3-8b-shape, whose weights are random")
+    parser.add_argument("--length", type=int, default=2048)
+    parser.add_argument("--presses", nargs="+", help="only these of the workload's")
+    parser.add_argument("--tasks", nargs="+", help="instead of the workload's")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--breakdown", action="store_true", help="also time kvexp without batching and sharing")
+    parser.add_argument("--interfaces", action="store_true", help="also time the command and kvexp.run, start to end")
+    return parser.parse_args()
+
+
+def random_qwen(folder: Path, n_layers: int) -> str:
+    config = AutoConfig.for_model("qwen3", num_hidden_layers=n_layers, **QWEN3_8B)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def prepare(workload: Workload, options: argparse.Namespace, folder: Path) -> dict:
+    """What both sides are given, with random checkpoints in `folder` for the presses that need one."""
+    dataset = [f"dataset.length={options.length}", f"dataset.limit={workload.limit}"]
+    dataset += [f"dataset.tasks=[{','.join(workload.tasks)}]", f"model.name={options.model}"]
+    [settings] = compose_grid(dataset, [], multirun=False)
+    source = Source(settings.model, local_accelerator())
+    rows = load_rows(settings.dataset, seed=options.seed, count_tokens=lambda text: len(source.prompter.encode(text)))
+    name, shape = Path(options.model).name, source.config.to_dict()
+    needs = overrides(save_checkpoints(folder, shape, name), shape["num_hidden_layers"], name)
+    return {
+        "model": options.model,
+        "device": source.settings.device,
+        "dtype": source.settings.dtype,
+        "kvexp": [f"press={press} ratio={r} {needs[press.split()[0]]}".split() for press, r in workload.cells],
+        "kvpress": [re.sub(r"\br\b", str(ratio), PRESSES[press]) for press, ratio in workload.cells],
+        "contexts": [
+            [asdict(replace(row, question=f"({n}) " * bool(n) + row.question)) for n in range(workload.questions)]
+            for row in rows
+        ],
+        "warm_up": asdict(replace(rows[0], context=rows[0].context[:400], max_new_tokens=2)),
+        "alone": workload.alone,
+        "breakdown": options.breakdown,
+    }
+
+
+def run_side(python: Path | str, side: str, job: dict, folder: Path) -> dict:
+    given, taken = folder / "job.json", folder / f"{side}.json"
+    given.write_text(json.dumps(job))
+    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+    command = [os.path.abspath(python), "-m", f"benchmarks.speed.{side}", given, taken]
+    subprocess.run(command, cwd=folder, env=os.environ | quiet | {"PYTHONPATH": str(ROOT)}, check=True)
+    return json.loads(taken.read_text())
+
+
+def time_interfaces(workload: Workload, job: dict, folder: Path) -> dict[str, float]:
+    """With start-up, store, report and MLflow."""
+    rows = folder / "rows.jsonl"
+    rows.write_text("\n".join(json.dumps(row | {"answer": row["answers"]}) for same in job["contexts"] for row in same))
+    grid = [f"press={','.join(workload.presses)}", f"ratio={','.join(map(str, workload.ratios))}"]
+    grid += [f"model.name={job['model']}", "dataset=file", f"dataset.path={rows}"]
+    command = [sys.executable, "-m", "kvexp", "-m", *grid, f"output_dir={folder / 'command'}"]
+    ways = {
+        "the command": lambda: subprocess.run(command, check=True, capture_output=True),
+        "the command, repeated": lambda: subprocess.run(command, check=True, capture_output=True),
+        "kvexp.run": lambda: kvexp.run(*grid, f"output_dir={folder / 'api'}"),
+    }
+    seconds = {}
+    for name, way in ways.items():
+        began = time.perf_counter()
+        way()
+        seconds[name] = time.perf_counter() - began
+    return seconds
+
+
+def main() -> None:
+    options, met = parse(), True
+    print(f"python -m benchmarks.speed {shlex.join(sys.argv[1:])}")
+    with tempfile.TemporaryDirectory() as temporary:
+        if options.model == "qwen3-8b-shape":
+            options.model = random_qwen(Path(temporary, options.model), options.layers)
+        for name in options.workloads:
+            workload, folder = WORKLOADS[name], Path(temporary, name)
+            presses = tuple(p for p in workload.presses if not options.presses or p.split()[0] in options.presses)
+            workload = replace(workload, presses=presses, tasks=tuple(options.tasks or workload.tasks))
+            job = prepare(workload, options, folder)
+            peer = run_side(options.peer, "peer", job, folder) if options.peer else None
+            ours = run_side(sys.executable, "ours", job, folder)
+            ours["interfaces"] = time_interfaces(workload, job, folder) if options.interfaces else {}
+            met &= report(name, workload, job, ours, peer)
+    sys.exit(not met)
+
+
+if __name__ == "__main__":
+    main()
