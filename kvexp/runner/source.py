@@ -18,10 +18,26 @@ from kvexp.errors import KvexpError
 
 SMALL_FILES = ("*config.json", "tokenizer*", "vocab.json", "merges.txt", "*tokens*.json", "chat_template.*")
 WEIGHT_FILES = ("*.safetensors", "*.bin", "*.index.json")
+# On the Hub, in order of preference. Some repositories hold the same weights several times over.
+HUB_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
 
 
 def local_accelerator() -> str:
     return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    """Only for a while: the switch also hides the Hub's bars, which the next model's download needs."""
+    from transformers.utils import logging
+
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
 
 
 class Source:
@@ -41,6 +57,9 @@ class Source:
             self.config = AutoConfig.for_model(**stored | settings.config)
         self.architecture = describe(settings.name, self.config)
         self.settings = self._resolved(accelerator)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "prompter"}
 
     def _resolved(self, accelerator: str) -> ModelSettings:
         device = accelerator if self.settings.device == "auto" else self.settings.device
@@ -62,14 +81,11 @@ class Source:
 
     def load(self) -> Model:
         from transformers import AutoModelForCausalLM
-        from transformers.utils import logging
 
-        logging.disable_progress_bar()
-        settings = self.settings
-        with self._reading("weights"):
+        settings, folder = self.settings, self._with_weights()
+        with _no_progress_bars(), self._reading("weights"):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                self.snapshot.folder if self.is_folder else settings.name,
-                revision=None if self.is_folder else self.snapshot.digest,
+                folder,
                 config=self.config,
                 dtype=getattr(torch, settings.dtype),
                 device_map=settings.device_map or settings.device,
@@ -82,6 +98,14 @@ class Source:
         if any(weight.is_meta for weight in network.parameters()):
             raise KvexpError(f"model {settings.name} does not fit on its devices, and offloading is not supported")
         return Model(network, self.architecture)
+
+    def _with_weights(self) -> Path:
+        folder = self.snapshot.folder
+        for pattern in () if self.is_folder else HUB_WEIGHTS:
+            folder = fetch(self.settings.name, [pattern], what="model weights", revision=self.snapshot.digest).folder
+            if any(folder.glob(pattern)):
+                break
+        return folder
 
     @contextmanager
     def _reading(self, part: str) -> Iterator[None]:
