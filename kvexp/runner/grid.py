@@ -1,5 +1,6 @@
 """A grid from start to end: check everything, compute what the store lacks, publish."""
 
+import gc
 import logging
 import platform
 from collections.abc import Iterator, Sequence
@@ -158,7 +159,9 @@ def _compute(shares: list[_Share], executor: Executor, store: Store, n_tasks: in
     with Progress(*columns, console=console, speed_estimate_period=3600, refresh_per_second=2) as progress:
         bar = progress.add_task("Answers", total=n_tasks)
         progress.advance(bar, 0)
-        for share in (share for share in shares if share.pending):
+        for number, share in enumerate(share for share in shares if share.pending):
+            if number:
+                gc.collect()  # the model before this one must leave its device first
             for outcomes in executor.run(share.source, list(share.cells.values()), _jobs(share)):
                 store.put((o.cell_key, o.row_key, o.result) for o in outcomes if o.result is not None)
                 for outcome in outcomes:
