@@ -3,12 +3,18 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from kvexp.data.settings import parse_dataset
-from kvexp.errors import invalid_settings
+from kvexp.errors import KvexpError, invalid_settings
 
 Count = Annotated[int, Field(ge=1, strict=True)]
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
 
 
 class _Checked(BaseModel):
@@ -47,7 +53,7 @@ class Settings(_Checked):
     press: PressSettings
     dataset: Any
     executor: ExecutorSettings = ExecutorSettings()
-    ratio: float | None = 0.5
+    ratio: Annotated[float, BeforeValidator(_not_a_flag)] | None = 0.5
     budget: Count | None = None
     query_aware: bool = False
     max_new_tokens: Count | None = None
@@ -75,8 +81,11 @@ class Settings(_Checked):
         return self
 
 
-def parse_settings(config: dict[str, Any], press_name: str) -> Settings:
+def parse_settings(config: dict[str, Any], press_name: str | None) -> Settings:
     """Check one composed configuration."""
+    for group in ("model", "press", "dataset", "executor"):
+        if not isinstance(config.get(group), dict) or (group == "press" and press_name is None):
+            raise KvexpError(f"{group} must name a preset. See python -m kvexp --help")
     given = {key: value for key, value in config.items() if key != "demotion"}  # the press has its values by now
     given |= {"press_name": press_name, "dataset": parse_dataset(config["dataset"])}
     if given.get("budget") is not None:

@@ -44,7 +44,7 @@ def compose_grid(
 ) -> list[Settings]:
     """`launched` says that this is a launcher's job already."""
     adopt(folders)
-    with _plain_errors():
+    with plain_errors():
         composer = Composer(folders, launched)
         overrides = [_parse(composer, argument) for argument in arguments]
         if any(override.is_hydra_override() for override in overrides):
@@ -134,8 +134,10 @@ def _parse(composer: Composer, argument: str) -> Override:
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def plain_errors() -> Iterator[None]:
     try:
         yield
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+    except OmegaConfBaseException as error:
+        raise KvexpError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    except (HydraException, YAMLError) as error:
         raise KvexpError(str(error).split("\nConfig search path")[0].strip() or str(error.__cause__)) from error

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import setup_globals
@@ -42,8 +43,8 @@ class Composer:
         version.setbase("1.3")
         setup_globals()
         search_path = create_config_search_path(str(CONF))
-        for folder in reversed(folders):
-            search_path.append("user", f"file://{folder.resolve()}", anchor="main")
+        for folder in folders:
+            search_path.prepend("user", f"file://{folder.resolve()}", anchor=SearchPathQuery(provider="schema"))
         self._loader, self._launched = ConfigLoaderImpl(search_path), launched
         parser = OverridesParser.create(self._loader)
         self.parse = cache(lambda line: parser.parse_overrides([line])[0])
@@ -66,7 +67,7 @@ class Composer:
                     raise
                 if override.key_or_group not in optional:
                     raise _unknown_key(override.key_or_group, config, presets.chosen) from None
-        return settings_of(config, presets.chosen["press"])
+        return settings_of(config, presets.chosen.get("press"))
 
     def _presets(self, lines: tuple[str, ...]) -> Presets:
         config = self._loader.load_configuration("config", list(lines), RunMode.RUN)
@@ -81,7 +82,7 @@ class Composer:
         return Presets(config, chosen, OmegaConf.to_container(grid) if OmegaConf.is_config(grid) else grid)
 
 
-def settings_of(config: DictConfig, press_name: str) -> Settings:
+def settings_of(config: DictConfig, press_name: str | None) -> Settings:
     plain: Any = OmegaConf.to_container(config, resolve=True)
     return parse_settings(plain, press_name)
 

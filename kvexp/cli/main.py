@@ -1,7 +1,6 @@
 """`python -m kvexp`. Imports as late as it can, so that help and mistakes are answered at once."""
 
 import argparse
-import os
 import shlex
 import signal
 import sys
@@ -63,17 +62,18 @@ def _dispatch(arguments: list[str]) -> int:
 
     from kvexp.cli.compose import compose_grid
     from kvexp.cli.composer import NeedsHydra
-    from kvexp.cli.launch import launch
-    from kvexp.cli.session import run_settings
 
     try:
         if any(argument.startswith("-") for argument in rest):
             raise NeedsHydra
         grid = compose_grid(rest, options.config_dir, options.multirun)
     except NeedsHydra:
-        os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints our errors itself, with a traceback
+        from kvexp.cli.launch import launch
+
         launch()
         return 0
+    from kvexp.cli.session import run_settings
+
     published = run_settings(grid, _command())
     return int(published.problem is not None or any(published.table["status"] != "complete"))
 

@@ -36,8 +36,6 @@ class Cell:
         except KvexpError as error:
             raise KvexpError(f"press={settings.press_name}: {error}") from None
         changes: dict[str, Any] = {}
-        if not press.uses_ratio:
-            changes = {"ratio": 0.0 if press == Press() else None, "budget": None}
         rankers = press.rankers if settings.ratio not in (0, 1) or press.decoding or not press.uses_ratio else []
         if press.structure_demotion and rankers and all(scorer.by_position for scorer in rankers):
             raise MeaninglessCell(
@@ -46,6 +44,8 @@ class Cell:
         if not (press.structure_demotion and rankers):
             off = {"structure_demotion": 0.0, "structure_min_repeats": Press.structure_min_repeats}
             press, changes["press"] = replace(press, **off), settings.press.model_copy(update=off)  # type: ignore[arg-type]
+        if not press.uses_ratio:
+            changes |= {"ratio": 0.0 if press == Press() else None, "budget": None}
         return Cell(settings.model_copy(update=changes), press)
 
     def on(self, model: ModelSettings, architecture: Architecture) -> "Cell":
