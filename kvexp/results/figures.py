@@ -94,7 +94,7 @@ def against_ratio(
     panels = [everything] if len(everything) <= _SERIES_PER_PANEL else list(by_press.values())
     across = 2 if len(panels) == 4 else min(len(panels), _PANELS_ACROSS)
     down = math.ceil(len(panels) / across)
-    figure = Figure(figsize=(7.6, 3.8) if len(panels) == 1 else (12, 0.5 + 2.6 * down), layout="constrained")
+    figure = Figure(figsize=(7.6, 3.8) if len(panels) == 1 else (12, 0.5 + 2.8 * down), layout="constrained")
     grid = figure.subplots(down, across, sharex=True, sharey=True, squeeze=False).ravel()
     for axes, curves in zip(grid, panels, strict=False):
         for name in everything.keys() - curves.keys():
@@ -105,13 +105,15 @@ def against_ratio(
         if len(panels) == 1:
             axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
         else:
-            axes.legend(frameon=False, loc="best", fontsize=8)
+            lines = axes.get_legend_handles_labels()[0][-len(curves) :]
+            axes.legend(handles=lines, frameon=False, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0)
     for axes in grid[len(panels) :]:
         axes.remove()
     achieved = [ratio for points in everything.values() for ratio, _ in points]
     grid[0].set_xlim(max(min(achieved) - 0.08, -0.02), min(max(achieved) + 0.08, 1.02))
     figure.supxlabel("achieved ratio (fraction of the cache removed)", fontsize=10, x=0.4 if len(panels) == 1 else 0.5)
-    figure.suptitle(label, fontsize=11, weight="bold", x=0.005, ha="left")
+    key = " (grey: the other presses" + "; dotted: uncompressed" * bool(baseline) + ")"
+    figure.suptitle(label + key * (len(panels) > 1), fontsize=11, x=0.005, ha="left")
     buffer = io.BytesIO()
     figure.savefig(buffer, format="svg", metadata={"Date": None})
     return buffer.getvalue()

@@ -16,7 +16,16 @@ _NOT_LISTED = ("press", "press.name", "ratio")
 _SHORT = {DEMOTION: "demotion", "model.name": "model", "dataset.name": "dataset"}
 _FIRST = ("model.name", "dataset.name")
 # The first of these that a cell sets says how hard it compresses: its curve runs along that setting.
-_AMOUNTS = ("ratio", "budget", "press.threshold", "press.target_compression_ratio", "press.target_size")
+_AMOUNTS = (
+    "ratio",
+    "budget",
+    "press.threshold",
+    "press.lazy_threshold",
+    "press.head_compression_ratio",
+    "press.key_channel_compression_ratio",
+    "press.target_compression_ratio",
+    "press.target_size",
+)
 
 
 def settings(cell: CellRecord) -> dict[str, Any]:

@@ -24,7 +24,7 @@ _MAP_COLOURS = "RdBu"
 _NOT_IN_TITLES = ("budget", "model.name", "model.revision", "dataset.name", "dataset.tasks", "dataset.length")
 _MEASURES = {
     "Score": lambda summary: summary["scores"] and summary["scores"]["mean"],
-    "KL from the uncompressed model (nats a token)": lambda summary: summary["fidelity"].get("kl"),
+    "KL from the uncompressed model, in nats a token": lambda summary: summary["fidelity"].get("kl"),
 }
 
 
