@@ -21,7 +21,7 @@ from kvexp.results.mlflow_store import (
     server_uri,
     without_credentials,
 )
-from kvexp.results.mlflow_view import VIEW_TAG, runs_page, saved_view
+from kvexp.results.mlflow_view import VIEW_TAG, run_colour, runs_page, saved_view
 from kvexp.results.naming import dataset_name, settings
 from kvexp.results.store import Grid, Store
 
@@ -54,9 +54,10 @@ def track(store: Store, grid: Grid, analyses: Sequence[Analysis], report: Path, 
             for name, members in by_experiment.items():
                 experiment_id = _experiment(client, name, store.output_dir)
                 logged = _logged_runs(client, experiment_id, [analysis.run.id for analysis in members])
-                for analysis in members:
+                for place, analysis in enumerate(members):
+                    tags = {RUN_TAG: analysis.run.id, "mlflow.runColor": run_colour(place)}
                     run = logged.get(analysis.run.id) or client.create_run(
-                        experiment_id, run_name=analysis.name, tags={RUN_TAG: analysis.run.id}
+                        experiment_id, run_name=analysis.name, tags=tags
                     )
                     _log_numbers(client, run, store, grid, analysis)
                     _log_grid(client, run, grid, analysis, report, report_state)
