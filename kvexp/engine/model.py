@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from kvexp.engine.architecture import Architecture
 from kvexp.engine.linear import pack_linears
+from kvexp.engine.memory import reuse_freed_memory
 from kvexp.engine.rope import Rope
 
 
@@ -72,6 +73,8 @@ class Model:
         for layer in self.decoder.layers:
             layer.self_attn.register_forward_pre_hook(_note_hidden, with_kwargs=True)
         pack_linears(network)
+        if self.device.type == "cpu":
+            reuse_freed_memory()
 
     def run(self, inputs: Tensor, positions: Tensor, attention: Attention, *, long: bool = False) -> Tensor | None:
         """Final hidden states for token ids `[sequence, token]` or embeddings `[sequence, token, width]`."""
