@@ -1,0 +1,22 @@
+import signal
+import sys
+
+import pytest
+
+from kvexp.cli.main import main
+from tests.runner.conftest import job, loads, no_mlflow  # noqa: F401
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """The real entry point, in this process: an exception that it lets through fails the test."""
+    handler = signal.getsignal(signal.SIGTERM)
+
+    def command(*arguments):
+        monkeypatch.setattr(sys, "argv", ["kvexp", *arguments])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    yield command
+    signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,50 @@
+"""Hydra's own launchers, and the score that a job hands back."""
+
+import pytest
+
+import kvexp
+from tests.runner.commands import finish
+
+CALLBACK = """\
+from pathlib import Path
+from hydra.experimental.callback import Callback
+
+class Keep(Callback):
+    def on_job_end(self, config, job_return, **_):
+        number = job_return.hydra_cfg.hydra.job.num
+        Path(__file__).with_name(f"returned_{number}").write_text(str(job_return.return_value))
+"""
+
+
+def launched(job, *changes):
+    """The command's process, and what each of its jobs returned."""
+    (job.presets / "keeping.py").write_text(CALLBACK)
+    process = job.start(*changes, "+hydra.callbacks.keep._target_=keeping.Keep", PYTHONPATH=str(job.presets))
+    output = finish(process)
+    assert process.returncode == 0, output
+    return process, [float(path.read_text()) for path in sorted(job.presets.glob("returned_*"))]
+
+
+def test_joblib_runs_a_cell_a_job(job):
+    process, returned = launched(job, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "press=spy")
+    runs = kvexp.load_runs(job.output).sort_values("ratio")
+    assert returned == list(runs["score/mean"]) and len(set(returned)) == 2
+    assert process.pid not in {pid for pid, _ in job.seen()} and job.statuses() == ["FINISHED"] * 2
+
+
+def test_submitit_runs_an_experiments_grid_as_one_job(job):
+    (job.presets / "experiment").mkdir()
+    (job.presets / "experiment" / "pair.yaml").write_text(
+        "# @package _global_\ngrid: {common: {press: spy, ratio: '0.25,0.5'}}"
+    )
+    del job.settings["press"], job.settings["ratio"]
+    job.settings["output_dir"] = "out"
+    process, returned = launched(job, "hydra/launcher=submitit_local", "experiment=pair", "hydra.job.chdir=true")
+    runs = kvexp.load_runs(job.output)
+    assert list(runs["status"]) == ["complete"] * 2 and returned == [pytest.approx(runs["score/mean"].mean())]
+    assert len(job.seen()) == 6 and process.pid not in {pid for pid, _ in job.seen()}
+
+
+def test_cfg_shows_a_presss_options(command):
+    status, out, _ = command("press=snapkv", "--cfg", "job")
+    assert status == 0 and "window_size: 64" in out

@@ -1,0 +1,51 @@
+"""The allocator's refusal is simulated where kvexp calls the network."""
+
+import pytest
+import torch
+
+from kvexp.engine.model import Model
+from tests.support.runs import text
+
+
+@pytest.fixture
+def limit(monkeypatch):
+    """`limit(fits)` refuses every forward pass for which `fits(sequences, tokens)` is false, and lists them."""
+    run = Model.run
+
+    def limit(fits):
+        refused = []
+
+        def limited(self, inputs, *arguments, **options):
+            if not fits(*inputs.shape[:2]):
+                refused.append(inputs.shape)
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return run(self, inputs, *arguments, **options)
+
+        monkeypatch.setattr(Model, "run", limited)
+        return refused
+
+    return limit
+
+
+def test_the_batch_shrinks_until_it_fits(job, limit, no_mlflow, capsys):
+    job.run()
+    expected = job.answers()
+    refused = limit(lambda sequences, tokens: sequences <= 2)
+    table = job.run("recompute=true", f"output_dir={job.folder / 'small'}")
+    assert 0 < len(refused) < 10 and "Out of memory with" in capsys.readouterr().err
+    assert set(table["status"]) == {"complete"} and job.answers(job.folder / "small") == expected
+
+
+def test_a_row_that_cannot_fit_is_named_and_its_cell_is_not_complete(job, limit):
+    job.rows[2]["context"] = text(900)
+    job.write_rows()
+    limit(lambda sequences, tokens: tokens < 900)
+    table = job.run()
+    assert set(table["status"]) == {"failed"} and set(table["rows/finished"]) == {5}
+    assert table["score/mean"].isna().all() and job.statuses() == ["FAILED"] * 4
+    assert all("row 2 (task default), out of memory" in message for message in table["message"])
+
+    limit(lambda sequences, tokens: True)
+    job.log.write_text("")
+    assert set(job.run()["status"]) == {"complete"} and job.statuses() == ["FINISHED"] * 4
+    assert len(job.seen()) == 1
