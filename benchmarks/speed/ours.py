@@ -51,9 +51,9 @@ class Bench:
     def phases(self, results: list[list[Result]]) -> dict[str, tuple[float, float | None]]:
         """Each phase's seconds, and the floating-point operations that it cannot do without."""
         seconds: Counter[str] = Counter()
-        for number, per_cell in enumerate(results):
-            for result in per_cell:
-                seconds.update({k: v for k, v in result.seconds.items() if number == 0 or k not in SHARED_PHASES})
+        for per_row in zip(*results, strict=True):
+            for phase in per_row[0].seconds:
+                seconds[phase] += (max if phase in SHARED_PHASES else sum)(r.seconds[phase] for r in per_row)
         shape, decoder = self.model.architecture, self.model.decoder
         n_layers, pair = len(shape.windows), 4 * shape.group * shape.head_dim  # a key and a value, for one token
         linears = [m for m in decoder.layers[0].modules() if isinstance(m, torch.nn.Linear)]

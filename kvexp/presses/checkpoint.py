@@ -43,7 +43,7 @@ class Checkpointed(Component):
             name = str(self.checkpoint or self.published(architecture))
             snapshot = fetch(name, self.files(architecture), what="checkpoint")
         except KvexpError as error:
-            raise KvexpError(f"found no {what}: {error}. Give one as press.checkpoint=<Hub id or folder>") from None
+            raise type(error)(f"found no {what}: {error}. Give one as press.checkpoint=<Hub id or folder>") from None
         try:
             self.read(snapshot.folder, architecture)
         except Exception as error:  # the readers of five formats share no base class

@@ -74,5 +74,5 @@ def score_passage(model: Model, passage: Passage, scorers: Collection[Scorer], k
     for scorer in scorers:
         scored._attempt(scorer, lambda: finish(scorer))  # noqa: B023
     model.synchronize()
-    scored.seconds = {"prefill": prefilled - began, "replay": time.perf_counter() - prefilled if replaying else 0.0}
+    scored.seconds = {"prefill": prefilled - began, "replay": time.perf_counter() - prefilled}
     return scored

@@ -19,7 +19,7 @@ from kvexp.errors import KvexpError
 from kvexp.results.publish import Published, publish
 from kvexp.results.records import RowRecord
 from kvexp.results.store import Store
-from kvexp.runner.plan import Cell, plan_cells
+from kvexp.runner.plan import Cell, meaningful, plan_cells
 from kvexp.runner.source import Source
 from kvexp.runner.tasks import Executor, Job, Task
 from kvexp.runner.worker import LocalExecutor
@@ -60,8 +60,6 @@ def run_grid(grid: Sequence[Settings], command: str, console: Console) -> Publis
     cells = plan_cells(grid)
     with closing(_executor(first.executor)) as executor:
         shares, runs = _arrange(cells, executor.accelerator())
-        if len(runs) < len(cells):
-            log.info("Equivalent cells become one run: %d cells give %d.", len(cells), len(runs))
         with Store(first.output_dir) as store:
             n_tasks = sum(_find_pending(share, store) for share in shares)
             grid_id = store.add_grid(command, [(cell.record(), rows.records) for cell, rows in runs], _versions())
@@ -84,8 +82,8 @@ def _arrange(cells: Sequence[Cell], accelerator: str) -> tuple[list[_Share], lis
     """Find models, checkpoints and rows. Also returns the distinct runs, in the grid's order."""
     sources: dict[str, Source] = {}
     shares: dict[str, _Share] = {}
-    runs = []
-    for unbound in cells:
+
+    def bind(unbound: Cell) -> tuple[Cell, _Share]:
         settings = unbound.settings
         wanted = settings.model.model_dump_json(exclude={"chat_template"})
         if wanted not in sources:
@@ -93,12 +91,18 @@ def _arrange(cells: Sequence[Cell], accelerator: str) -> tuple[list[_Share], lis
         resolved = sources[wanted].settings
         share = shares.setdefault(resolved.model_dump_json(exclude={"chat_template"}), _Share(sources[wanted]))
         model = resolved.model_copy(update={"chat_template": settings.model.chat_template})
-        cell = unbound.on(model, share.source.architecture)
+        return unbound.on(model, share.source.architecture), share
+
+    bound, runs = meaningful(bind, cells), []
+    for cell, share in bound:
+        settings = cell.settings
         if (settings.dataset, settings.seed) not in share.selections:
             share.selections[settings.dataset, settings.seed] = _load(settings, share.source)
         selection = share.selections[settings.dataset, settings.seed]
         if selection.cells.setdefault(cell.key, cell) is cell:
             runs.append((cell, selection))
+    if len(runs) < len(bound):
+        log.info("Equivalent cells become one run: %d cells give %d.", len(bound), len(runs))
     return list(shares.values()), runs
 
 

@@ -3,10 +3,10 @@
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from kvexp.config import ModelSettings, Settings
 from kvexp.data.prompts import PromptStyle
@@ -19,6 +19,7 @@ from kvexp.presses.press import Press
 from kvexp.results.records import CellRecord
 
 log = logging.getLogger(__name__)
+T, U = TypeVar("T"), TypeVar("U")
 
 # Raise it when a change to prompts, engine or metrics alters results, so that stored ones are not served.
 RESULTS_VERSION = 1
@@ -53,7 +54,7 @@ class Cell:
         try:
             return Cell(self.settings.model_copy(update={"model": model}), bind_press(self.press, architecture))
         except KvexpError as error:
-            raise KvexpError(f"press={self.settings.press_name}: {error}") from None
+            raise type(error)(f"press={self.settings.press_name}: {error}") from None
 
     def budget(self, n_tokens: int) -> Budget:
         settings = self.settings
@@ -105,18 +106,24 @@ class Cell:
         )
 
 
-def plan_cells(grid: Sequence[Settings]) -> list[Cell]:
-    """Checks every press. A cell that means nothing is skipped, unless no other is left."""
-    cells, skipped = [], []
-    for settings in grid:
+def meaningful(make: Callable[[T], U], grid: Sequence[T]) -> list[U]:
+    """`make` for each point of a grid. One that means nothing is skipped, unless no other is left."""
+    made, skipped = [], []
+    for point in grid:
         try:
-            cells.append(Cell.of(settings))
+            made.append(make(point))
         except MeaninglessCell as reason:
             skipped.append(reason)
-    if not cells:
+    if not made:
         raise skipped[0]
     for text in dict.fromkeys(map(str, skipped)):
         log.info("Skipped: %s.", text)
+    return made
+
+
+def plan_cells(grid: Sequence[Settings]) -> list[Cell]:
+    """Checks every press."""
+    cells = meaningful(Cell.of, grid)
     for name in dict.fromkeys(c.settings.press_name for c in cells if not c.press.uses_ratio and c.press != Press()):
         log.info("press=%s takes no ratio or budget: its own options decide what it keeps.", name)
     return cells

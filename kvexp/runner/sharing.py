@@ -10,6 +10,7 @@ from kvexp.engine.cache import Cache
 from kvexp.engine.model import Model
 from kvexp.engine.prefill import Passage
 from kvexp.engine.shared import SharedCache
+from kvexp.presses.scorers.base import ContextScorer
 from kvexp.presses.scoring import Scored, as_failure, score_passage
 from kvexp.runner.footprint import Footprint
 from kvexp.runner.plan import Cell
@@ -22,7 +23,7 @@ class Place:
     shared: SharedCache
     member: int
     footprint: Footprint
-    seconds: float
+    seconds: dict[str, float]  # by phase, the shared ones that this cell needed among them
 
 
 def compress_all(model: Model, passage: Passage, cells: Sequence[Cell]) -> tuple[Scored, dict[str, Place | str]]:
@@ -50,7 +51,10 @@ def compress_all(model: Model, passage: Passage, cells: Sequence[Cell]) -> tuple
         footprint = Footprint(
             keep, compression.counts.cpu(), n_tokens, compression.floors, demoted, compression.pair_share
         )
-        found.append((cell, group, list(groups[group]).index(mask), footprint, time.perf_counter() - began))
+        seconds = scored.seconds | {"compress": time.perf_counter() - began}
+        if not any(isinstance(scorer, ContextScorer) for scorer in cell.press.scorers(budgets[cell])):
+            seconds["replay"] = 0.0
+        found.append((cell, group, list(groups[group]).index(mask), footprint, seconds))
     scored.context.memo.clear()  # it refers back to the context, which would keep the whole cache alive
 
     shared = {group: SharedCache(list(caches.values()), editable=group[0]) for group, caches in groups.items()}

@@ -97,8 +97,7 @@ class Unit:
             if request.cell.settings.fidelity:
                 leader = _sequence(made, scored, baseline, whole, request.prompt)
                 sequences.append(_sequence(made, scored, request.cell, place, request.prompt, leader))
-            spent = scored.seconds | {"compress": place.seconds}
-            seconds = {phase: value / n_rows[request.cell] for phase, value in spent.items()}
+            seconds = {phase: value / n_rows[request.cell] for phase, value in place.seconds.items()}
             self._waiting[request] = _Waiting(place.footprint, seconds, place.shared.position, sequences)
         self.requests = list(self._waiting)
         self._readers = {sequence: [] for sequence in made.values()}

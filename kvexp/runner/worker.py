@@ -157,6 +157,7 @@ class Worker:
         if not first:
             reason = f"out of memory on {self.model.device}, even alone, with a context of {unit.n_tokens} tokens"
             return [request.failure(reason) for request in unit.requests]
-        rest = [request for request in unit.requests if request not in set(first)]
+        taken = set(first)
+        rest = [request for request in unit.requests if request not in taken]
         self._queue.extendleft(Unit(requests, unit.long, alone=True) for requests in (rest, first))
         return []

@@ -8,13 +8,17 @@ import numpy as np
 from omegaconf import OmegaConf
 
 from kvexp.cli.compose import compose_grid
+from kvexp.cli.groups import choices
 from kvexp.config import ModelSettings, Settings
 from kvexp.data.rows import Row
+from kvexp.presses.press import Press
 from kvexp.runner.plan import Cell
 from kvexp.runner.source import Source
 from kvexp.runner.tasks import Task
 from kvexp.runner.worker import Worker
 
+PRESETS = choices("press", [])
+BARE = "model.chat_template=false"  # so that a context of n bytes has n tokens
 SENTENCE = "the mill keeps 12 crates, a rope and 3.14 kg of tar. Rain - at 10:30 - stops work;\nnobody minds"
 
 
@@ -97,3 +101,10 @@ def assert_same(first, second, tolerance=1e-3):
     assert first.prediction == second.prediction
     assert list(first.first_token_logprobs) == list(second.first_token_logprobs)
     np.testing.assert_allclose(*(list(r.first_token_logprobs.values()) for r in (first, second)), atol=tolerance)
+
+
+def spy_on_compressions(monkeypatch):
+    """A list that collects what every press returns, caches included."""
+    found, compress = [], Press.compress
+    monkeypatch.setattr(Press, "compress", lambda *given: found.append(compress(*given)) or found[-1])
+    return found

@@ -21,14 +21,14 @@ from kvexp.presses.scores import Scores
 
 
 class PerLayer(Allocator):
-    compression_ratios: tuple[Share, ...]  # one for each compressible layer
+    compression_ratios: tuple[Share, ...]  # one for each compressible layer, or one for all
 
     @property
     def uses_ratio(self) -> bool:
         return False
 
     def bind(self, architecture: Architecture) -> Self:
-        if len(self.compression_ratios) != len(architecture.compressible):
+        if len(self.compression_ratios) not in (1, len(architecture.compressible)):
             raise KvexpError(
                 f"press.compression_ratios has {len(self.compression_ratios)} values, "
                 f"but {architecture.name} has {len(architecture.compressible)} layers to compress"

@@ -15,7 +15,7 @@ from kvexp.engine.architecture import Architecture
 from kvexp.engine.attention import logits
 from kvexp.engine.layer import Layer
 from kvexp.engine.prefill import Context, prefill
-from kvexp.errors import KvexpError
+from kvexp.errors import KvexpError, MeaninglessCell
 from kvexp.presses.checkpoint import Checkpointed, fitting, from_github, short_name
 from kvexp.presses.component import Natural, Positive, Share
 from kvexp.presses.scorers.base import ContextScorer, Protected, Scorer
@@ -46,7 +46,7 @@ class DuoAttention(Scorer, Checkpointed):
 
     def published(self, architecture: Architecture) -> str:
         if short_name(architecture) not in _PATTERNS:
-            raise KvexpError("none is published (duo_attention_on_the_fly needs none)")
+            raise MeaninglessCell("none is published (duo_attention_on_the_fly needs none)")
         folder, length = _PATTERNS[short_name(architecture)]
         run = f"lr%3D0.02-reg%3D0.05-ctx%3D1000_{length}-multi_passkey10"
         return from_github(f"mit-han-lab/duo-attention/main/attn_patterns/{folder}/{run}", self.files(architecture))

@@ -1,0 +1,71 @@
+"""The integer budgets, against the contract's formulas written out."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import kvexp
+from kvexp.presses.budget import Budget, n_kept, recent_window
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.integers(1, 10**6), st.floats(0, 1, exclude_max=True))
+def test_a_floor_acts_only_where_the_budget_would_be_0(n, ratio):
+    budget, plain = Budget(ratio), int(n * (1 - ratio))
+    assert budget.kept(n) == n_kept(n, ratio) == (plain or 1)
+    assert budget.floors.total() == (plain == 0)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.integers(1, 10**5), st.integers(1, 10**5))
+def test_a_budget_in_pairs_is_exact(pairs, n):
+    budget = Budget.of_pairs(pairs, n)
+    assert budget.kept(n) == min(pairs, n)
+    assert budget.kept_after_eviction(90 * n) == 90 * min(pairs, n)
+
+
+@pytest.mark.parametrize(("n", "ratio", "kept"), [(10, 0.8, 1), (20, 0.9, 1), (90, 0.3, 62), (7, 0, 7), (7, 1, 0)])
+def test_floats_truncate_as_in_kvpress(n, ratio, kept):
+    assert n_kept(n, ratio) == kept
+
+
+def test_the_kvzip_family_truncates_the_evicted_count():
+    assert Budget(0.7).kept_after_eviction(90) == 90 - 62
+    assert Budget(1.0).kept_after_eviction(90) == 0
+
+
+def test_reserves_are_at_least_1_unless_switched_off():
+    budget = Budget(0.9)
+    assert [budget.safeguard(3, 0.2), budget.first_stage(8, 0.5), budget.first_stage_of(1, 0.5)] == [1, 1, 1]
+    assert budget.floors == {"safeguard": 1, "first_stage": 2}
+    assert [budget.safeguard(3, 0), budget.first_stage(8, 0), budget.first_stage_of(1, 0)] == [0, 0, 0]
+    assert [budget.safeguard(0, 0.2), Budget(1.0).first_stage(8, 0.5), budget.first_stage_of(0, 0.5)] == [0, 0, 0]
+
+
+def test_a_window_is_never_0():
+    assert [recent_window(n, 0.02) for n in (49, 50, 1000)] == [(1, True), (1, False), (20, False)]
+
+
+def test_a_pyramid_and_its_flat_fallback():
+    budget = Budget(0.5)
+    assert budget.pyramid(1000, 4, 64, 20) == [936, 645, 355, 64] and not budget.floors
+    budget = Budget(0.75)
+    assert budget.pyramid(4096, 2, 64, 20) == [1024, 1024] and budget.floors == {"pyramid_flat": 1}
+    assert Budget(0.99).pyramid(8, 2, 64, 20) == [1, 1]
+
+
+def test_stages_and_tables_keep_a_token():
+    assert Budget(0.0).stages(4, 2, [0.9, 0.9]) == [1, 1]
+    assert Budget(0.75).stages(100, 2, None) == [50, 25]
+    assert Budget(0.5).from_table(np.tile(np.float32([0, 1, 1]), (99, 1)), 10) == [10, 1, 1]
+
+
+def test_no_other_module_multiplies_by_a_ratio():
+    package = Path(kvexp.__file__).parent
+    product = re.compile(r"\* \(1 - [\w.]*ratio\)|\* [\w.]*ratio\b|ratio\)? \*")
+    files = [path for folder in ("presses", "engine", "runner") for path in (package / folder).rglob("*.py")]
+    assert [path.name for path in files if product.search(path.read_text())] == ["budget.py"]
