@@ -1,5 +1,6 @@
 """Parts of a press that were trained or calibrated for one model."""
 
+import pickle
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -46,6 +47,8 @@ class Checkpointed(Component):
             raise type(error)(f"found no {what}: {error}. Give one as press.checkpoint=<Hub id or folder>") from None
         try:
             self.read(snapshot.folder, architecture)
+        except pickle.UnpicklingError:  # torch's message would advise loading it unsafely
+            raise KvexpError(f"{name} is not a {what}: its pickle is damaged, or holds more than weights") from None
         except Exception as error:  # the readers of five formats share no base class
             reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
             raise KvexpError(f"{name} is not a {what}: {reason}") from error

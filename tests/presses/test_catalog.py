@@ -52,8 +52,11 @@ def test_wrappers_take_any_scorer(tiny, needs, scorer):
 
 @pytest.mark.parametrize(
     "spec",
-    ["knorm press.scorer=KVzip press.allocator=Block", "chunk_knorm press.scorer=KVCompose"]
-    + ["decoding_knorm press.while_decoding.scorer=KVzip"],
+    [
+        "knorm press.scorer=KVzip press.allocator=Block",
+        "chunk_knorm press.scorer=KVCompose",
+        "decoding_knorm press.while_decoding.scorer=KVzip",
+    ],
 )
 def test_wrappers_that_score_again_refuse_a_replay(tiny, spec):
     with pytest.raises(KvexpError, match="needs a replay"):

@@ -1,6 +1,5 @@
 """Presses that load a checkpoint: by the model's name, from a folder, or not at all."""
 
-import pickle
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -67,9 +66,8 @@ class Touches:
 
 def test_a_pickle_runs_no_code(tiny, needs, tmp_path):
     torch.save({"module": Touches(tmp_path / "ran")}, tmp_path / "q2_dim16_sink16.pt")
-    with pytest.raises(KvexpError, match="is not a FastKVzip checkpoint") as refused:
+    with pytest.raises(KvexpError, match=r"is not a FastKVzip checkpoint.*holds more than weights$"):
         tiny.cell(f"fastkvzip press.checkpoint={tmp_path}")
-    assert isinstance(refused.value.__cause__, pickle.UnpicklingError)
 
     adapter = shutil.copytree(folder_of(needs, "restorekv"), tmp_path / "adapter")
     (adapter / "adapter_model.safetensors").unlink()

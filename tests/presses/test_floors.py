@@ -60,11 +60,12 @@ def test_criticalkv_protects_one_token_unless_its_first_stage_is_off(tiny, alloc
     common = f"keydiff {BARE} ratio=0.95"
     base = allocator.replace("CriticalKV", "TopK").replace("Critical", "")
     specs = [f"{common} press.allocator={tail}" for tail in (base, allocator, f"{allocator} press.first_stage_ratio=0")]
-    plain, first, none = (results[0] for results in tiny.grid(specs, [row_of(24)]))
-    assert first.floors["first_stage"] and "first_stage" not in none.floors
-    single = plain.kept_per_head == 1
-    assert (mask_of(first)[single] == mask_of(plain)[single]).all()
-    assert (mask_of(none)[single] != mask_of(plain)[single]).any()
+    grid = tiny.grid(specs, [row_of(24, seed) for seed in range(8)])
+    assert all(r.floors["first_stage"] for r in grid[1]) and not any("first_stage" in r.floors for r in grid[2])
+    plain, first, none = (np.stack([mask_of(result) for result in results]) for results in grid)
+    single = plain.sum(-1) == 1
+    assert (first[single] == plain[single]).all()
+    assert (none[single] != plain[single]).any()
 
 
 def test_adakv_leaves_no_head_empty_unless_its_safeguard_is_off(tiny):

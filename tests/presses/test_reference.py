@@ -1,10 +1,12 @@
 """What kvpress 0.5.5 keeps and answers on one prompt, with the real SmolLM2-135M."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from kvexp.runner.tasks import Task
 from tests.support.runs import make_row, mask_of, unpack
@@ -39,7 +41,7 @@ def test_context_tokens(smollm, row):
 
 
 @pytest.mark.parametrize("spec", CASES)
-def test_matches_kvpress(results, spec):
+def test_matches_kvpress(results, spec, smollm, row, monkeypatch):
     case, result = CASES[spec], results[spec]
     assert result.context_tokens == case["context_tokens"]
     assert result.kept_per_head.tolist() == case["kept_per_head"]
@@ -47,6 +49,9 @@ def test_matches_kvpress(results, spec):
         ours = mask_of(result)
         theirs = unpack(case["keep"], ours.shape)
         assert differ_in_ties_alone(ours, theirs) if case["press"] == "lagkv" else (ours == theirs).mean() >= 0.995
+    if case["press"] == "lagkv":  # so many ties can change the answer, so break them as kvpress did
+        monkeypatch.setattr("kvexp.presses.press.select", lambda *_: torch.from_numpy(theirs))
+        result = replace(smollm.one(spec, row), view=result.view)
     assert list(result.view.demoted) == case.get("demoted_positions", [])
     assert result.prediction == case["prediction"]
     token, logprob = next(iter(case["first_token_logprobs"].items()))

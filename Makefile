@@ -1,0 +1,40 @@
+# Each target does its own set-up. ARGS is passed on: make run ARGS="press=snapkv ratio=0.9"
+PYTHON ?= python3
+BIN := .venv/bin
+PEER := .venv-kvpress
+READY := .venv/.ready
+
+.PHONY: run test ui lint bench bench-alone setup
+
+run: $(READY)
+	$(BIN)/python -m kvexp $(ARGS)
+
+test: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+ui: $(READY)
+	$(BIN)/python -m kvexp ui $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(READY) $(PEER)/.ready
+	$(BIN)/python -m benchmarks.speed $(ARGS) --peer $(PEER)/bin/python
+
+bench-alone: $(READY)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	touch $@
+
+# kvpress is a peer to compare with, never a dependency.
+$(PEER)/.ready: benchmarks/speed/peer-requirements.txt
+	$(PYTHON) -m venv $(PEER)
+	$(PEER)/bin/pip install --quiet --disable-pip-version-check -r $<
+	touch $@
