@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEER := .venv-kvpress
 READY := .venv/.ready
+INSTALL := pip install --quiet --disable-pip-version-check --no-compile
 
 .PHONY: run test ui lint bench bench-alone setup
 
@@ -30,11 +31,11 @@ setup: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	$(BIN)/$(INSTALL) -c constraints.txt -e '.[dev]'
 	touch $@
 
 # kvpress is a peer to compare with, never a dependency.
 $(PEER)/.ready: benchmarks/speed/peer-requirements.txt
 	$(PYTHON) -m venv $(PEER)
-	$(PEER)/bin/pip install --quiet --disable-pip-version-check -r $<
+	$(PEER)/bin/$(INSTALL) -r $<
 	touch $@

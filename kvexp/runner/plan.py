@@ -19,7 +19,8 @@ from kvexp.presses.press import Press
 from kvexp.results.records import CellRecord
 
 log = logging.getLogger(__name__)
-T, U = TypeVar("T"), TypeVar("U")
+T = TypeVar("T")
+U = TypeVar("U")
 
 # Raise it when a change to prompts, engine or metrics alters results, so that stored ones are not served.
 RESULTS_VERSION = 1

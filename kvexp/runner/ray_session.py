@@ -22,7 +22,7 @@ _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 def require_ray(address: str | None) -> None:
     """Fails in seconds, where Ray would keep trying for minutes."""
     if find_spec("ray") is None:
-        raise KvexpError("executor=ray needs Ray, which is not installed: pip install 'kvexp[ray]'")
+        raise KvexpError("executor=ray needs Ray, which is not installed: pip install -e '.[ray]'")
     if address in (None, "auto"):
         return
     try:

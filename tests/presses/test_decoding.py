@@ -45,7 +45,7 @@ def test_scorers_see_tokens_in_time_order_at_their_true_positions(tiny, first):
         assert (layer.query_positions.diff() == 1).all() and layer.query_positions[0, -1] == layer.next_position - 1
     # A first-layer key depends on its token and position alone.
     last = next(layer for layer in reversed(SEEN) if layer.number == 0)
-    first_seen = [layer for layer in SEEN if layer.number == 0 and layer.heads == last.heads][0]
+    first_seen = next(layer for layer in SEEN if layer.number == 0 and layer.heads == last.heads)
     old = torch.isin(last.positions[0], first_seen.positions[0])
     assert torch.equal(last.keys[0, old], first_seen.keys[0, torch.isin(first_seen.positions[0], last.positions[0])])
 

@@ -61,7 +61,8 @@ def test_criticalkv_protects_one_token_unless_its_first_stage_is_off(tiny, alloc
     base = allocator.replace("CriticalKV", "TopK").replace("Critical", "")
     specs = [f"{common} press.allocator={tail}" for tail in (base, allocator, f"{allocator} press.first_stage_ratio=0")]
     grid = tiny.grid(specs, [row_of(24, seed) for seed in range(8)])
-    assert all(r.floors["first_stage"] for r in grid[1]) and not any("first_stage" in r.floors for r in grid[2])
+    assert all(("first_stage" in result.floors) == (result.kept_per_head == 1).any() for result in grid[1])
+    assert not any("first_stage" in result.floors for result in grid[2])
     plain, first, none = (np.stack([mask_of(result) for result in results]) for results in grid)
     single = plain.sum(-1) == 1
     assert (first[single] == plain[single]).all()

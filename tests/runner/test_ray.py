@@ -73,5 +73,5 @@ def test_an_unreachable_cluster(job):
 
 def test_without_ray(job, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(KvexpError, match=r"pip install 'kvexp\[ray\]'"):
+    with pytest.raises(KvexpError, match=r"pip install -e '\.\[ray\]'"):
         job.run(*RAY)
