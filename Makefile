@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEER := .venv-kvpress
 READY := .venv/.ready
-INSTALL := pip install --quiet --disable-pip-version-check --no-compile
+INSTALL := pip install --quiet --disable-pip-version-check
 
 .PHONY: run test ui lint bench bench-alone setup
 
