@@ -31,6 +31,9 @@ def _compare(workload: Workload, job: dict, ours: dict, peer: dict) -> bool:
     speed, memory = seconds / ours["seconds"], ours["peak_bytes"] / peer["peak_bytes"]
     print(f"kvpress  {seconds:7.1f} s  {peer['peak_bytes'] / 2**30:.2f} GiB")
     print(f"{speed:.2f} times the speed, {memory:.2f} times the memory, {sum(same)} of {len(same)} answers identical")
+    for (press, ratio), *answers in zip(workload.cells, ours["answers"], peer["answers"], strict=True):
+        if rows := [row for row, (a, b) in enumerate(_pairs(*answers)) if a != b]:
+            print(f"  {press.split()[0]} at {ratio} differs on rows {rows}")
     target = workload.target if job["device"] == "cpu" else workload.gpu_target
     if target is None:
         return True

@@ -73,10 +73,18 @@ class Source:
 
     @cached_property
     def prompter(self) -> Prompter:
-        from transformers import AutoTokenizer
+        import transformers
 
+        folder = self.snapshot.folder
         with self._reading("tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(self.snapshot.folder, config=self.config, trust_remote_code=False)
+            # AutoTokenizer rebuilds the rules from a class name, and some releases then split text otherwise than
+            # the published file does: SmolLM2 loses its rule for digits.
+            if (folder / "tokenizer.json").exists():
+                tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+            else:
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    folder, config=self.config, trust_remote_code=False
+                )
         return Prompter(tokenizer, self.architecture.max_tokens)
 
     def load(self) -> Model:

@@ -1,4 +1,5 @@
 import pytest
+from tokenizers import Tokenizer
 
 from kvexp.data.prompts import Prompter, PromptStyle
 from kvexp.errors import KvexpError
@@ -41,3 +42,9 @@ def test_users_text_stays_text(text):
     context, question, prompt = parts(make_row(text, text))
     assert (context, question) == (f"<|user|>\n{text}", f"{text}<|end|><|assistant|>\n")
     assert [token for token in prompt.context.tokens + prompt.question if token < 3] == [1, 0, 2]
+
+
+def test_text_is_split_as_the_published_tokenizer_file_splits_it(smollm):
+    published = Tokenizer.from_file(str(smollm.source.snapshot.folder / "tokenizer.json"))
+    sample = "A list:\n\n1. rope  22. tar\n\n\n3,000 kg"
+    assert smollm.source.prompter.encode(sample) == published.encode(sample).ids
