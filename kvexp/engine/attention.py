@@ -67,6 +67,9 @@ def attend(
     if window is not None and window >= n_keys:
         window = None
     if visit is None and architecture.softcap is None and window is None and (not causal or n_rows == n_keys):
+        if n_rows == 1 and group > 1:  # the fused kernels read the keys once per group, so use their rows
+            output, lse = attend(architecture, queries.transpose(1, 2), keys, values, bias=bias)
+            return Attended(output.transpose(1, 2), lse.transpose(1, 2))
         mask = None if bias is None else bias[:, None]
         if queries.is_cuda:
             return _fused_cuda(queries, keys, values, causal, mask, architecture.scale)
@@ -115,9 +118,6 @@ def _fused_cuda(
     queries: Tensor, keys: Tensor, values: Tensor, causal: bool, mask: Tensor | None, scale: float
 ) -> Attended:
     n_heads, group, n_rows, _ = queries.shape
-    if n_rows == 1 and group > 1 and not causal:  # the kernel reads the keys once per group, so use its rows
-        output, lse = _fused_cuda(queries.transpose(1, 2), keys, values, causal, mask, scale)
-        return Attended(output.transpose(1, 2), lse.transpose(1, 2))
     keys, values = (x[:, None].expand(-1, group, -1, -1) for x in (keys, values))
     if mask is not None:
         mask = mask.expand(n_heads, group, n_rows, -1)
