@@ -39,6 +39,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--presses", nargs="+", help="only these of the workload's")
     parser.add_argument("--tasks", nargs="+", help="instead of the workload's")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--repeats", type=int, default=1, help="take the best of this many times, on both sides")
     parser.add_argument("--breakdown", action="store_true", help="also time kvexp without batching and sharing")
     parser.add_argument("--interfaces", action="store_true", help="also time the command and kvexp.run, start to end")
     return parser.parse_args()
@@ -73,6 +74,7 @@ def prepare(workload: Workload, options: argparse.Namespace, folder: Path) -> di
         "warm_up": asdict(replace(rows[0], context=rows[0].context[:400], max_new_tokens=2)),
         "alone": workload.alone,
         "breakdown": options.breakdown,
+        "repeats": options.repeats,
     }
 
 

@@ -2,9 +2,24 @@
 
 import re
 import resource
+import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import torch
+
+T = TypeVar("T")
+
+
+def fastest(work: Callable[[], T], repeats: int) -> tuple[float, T]:
+    """The seconds of the fastest call, and what that call returned."""
+    timed = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        result = work()
+        timed.append((time.perf_counter() - began, result))
+    return min(timed, key=lambda pair: pair[0])
 
 
 def peak_bytes(device: str) -> int:

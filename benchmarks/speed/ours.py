@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed.measures import peak_bytes
+from benchmarks.speed.measures import fastest, peak_bytes
 from kvexp.cli.compose import compose_grid
 from kvexp.data.rows import Row
 from kvexp.engine.linear import product
@@ -19,7 +19,7 @@ from kvexp.presses.scorers import KVzip
 from kvexp.results.records import SHARED_PHASES, Result
 from kvexp.runner.plan import Cell
 from kvexp.runner.source import Source
-from kvexp.runner.tasks import Task
+from kvexp.runner.tasks import Outcome, Task
 from kvexp.runner.worker import Worker
 
 
@@ -30,15 +30,17 @@ class Bench:
         self.source = Source(grid[0].model, job["device"])
         self.cells = [Cell.of(settings).on(self.source.settings, self.source.architecture) for settings in grid]
         self.contexts = [[_row(fields) for fields in rows] for rows in job["contexts"]]
-        self.model = self.source.load()
+        self.model, self.repeats = self.source.load(), job["repeats"]
         self.run(self.cells, [[_row(job["warm_up"])]])  # this loads checkpoints too
 
     def run(self, cells: list[Cell], contexts: list[list[Row]]) -> tuple[float, list[list[Result]]]:
         """Seconds, and results `[cell][row]`."""
-        jobs = ([Task(cell.key, row) for row in rows for cell in cells] for rows in contexts)
-        began = time.perf_counter()
-        outcomes = [outcome for some in Worker(self.model, self.source.prompter, cells).run(jobs) for outcome in some]
-        seconds = time.perf_counter() - began
+
+        def answer() -> list[Outcome]:
+            jobs = ([Task(cell.key, row) for row in rows for cell in cells] for rows in contexts)
+            return [outcome for some in Worker(self.model, self.source.prompter, cells).run(jobs) for outcome in some]
+
+        seconds, outcomes = fastest(answer, self.repeats)
         if errors := [outcome.error for outcome in outcomes if outcome.error]:
             sys.exit(errors[0])
         found = {(outcome.cell_key, outcome.row_key): outcome.result for outcome in outcomes}

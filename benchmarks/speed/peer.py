@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 from kvpress.presses import duo_attention_press, fastkvzip_press, lukv_press, restorekv_press
 from transformers import pipeline
 
-from benchmarks.speed.measures import peak_bytes
+from benchmarks.speed.measures import fastest, peak_bytes
 
 # These leave layers of unequal length, which kvpress can run only under flash attention or with `fit_mask`.
 UNEVEN = ("PyramidKV", "KVComposePress(True", "SimLayerKV", "PerLayer")
@@ -67,6 +66,10 @@ def ask(pipe: Any, press: Any, rows: list[dict], query_aware: bool = False) -> l
     return pipe(context, questions=questions, press=press, **given)["answers"]
 
 
+def ask_all(pipe: Any, press: Any, contexts: list[list[dict]]) -> list[str]:
+    return [answer for rows in contexts for answer in ask(pipe, press, rows)]
+
+
 def measure(job: dict) -> dict:
     use_local_checkpoints(job["model"])
     pipe, seconds, answers = None, [], []
@@ -81,10 +84,10 @@ def measure(job: dict) -> dict:
         press = eval(expression, vars(kvpress))
         if hasattr(press, "post_init_from_model"):
             press.post_init_from_model(pipe.model)  # loading a checkpoint is start-up
-        began = time.perf_counter()
         try:
-            answers.append([answer for rows in job["contexts"] for answer in ask(pipe, press, rows)])
-            seconds.append(time.perf_counter() - began)
+            spent, found = fastest(partial(ask_all, pipe, press, job["contexts"]), job["repeats"])
+            answers.append(found)
+            seconds.append(spent)
         except Exception as error:  # kvpress refuses some presses on some inputs
             print(f"kvpress: {expression} raised {error!r}", file=sys.stderr)
             answers.append(None)
