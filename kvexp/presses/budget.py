@@ -44,8 +44,8 @@ class Budget:
         return 0 if self.ratio >= 1 else self._floored(int(n * (1 - self.ratio)), "budget")
 
     def kept_after_eviction(self, n: int) -> int:
-        """The KVzip family truncates the evicted count instead."""
-        return 0 if self.ratio >= 1 else self._floored(n - int(n * self.ratio), "budget")
+        """The KVzip family truncates the evicted count instead, which needs no floor."""
+        return n - int(n * self.ratio)
 
     def safeguard(self, kept: int, alpha: float) -> int:
         """What AdaKV reserves for each head."""

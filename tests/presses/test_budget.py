@@ -1,5 +1,6 @@
 """The integer budgets, against the contract's formulas written out."""
 
+import math
 import re
 from pathlib import Path
 
@@ -36,6 +37,7 @@ def test_floats_truncate_as_in_kvpress(n, ratio, kept):
 def test_the_kvzip_family_truncates_the_evicted_count():
     assert Budget(0.7).kept_after_eviction(90) == 90 - 62
     assert Budget(1.0).kept_after_eviction(90) == 0
+    assert {Budget(math.nextafter(1, 0)).kept_after_eviction(n) for n in range(1, 5000)} == {1}
 
 
 def test_reserves_are_at_least_1_unless_switched_off():
