@@ -1,8 +1,10 @@
 """Prints a workload's measurements, and holds them against the targets."""
 
+import math
+
 from tabulate import tabulate
 
-from benchmarks.speed.workloads import LEAST_AGREEMENT, MOST_MEMORY, Workload
+from benchmarks.speed.workloads import LEAST_AGREEMENT, Workload
 
 
 def report(name: str, workload: Workload, job: dict, ours: dict, peer: dict | None) -> bool:
@@ -37,8 +39,9 @@ def _compare(workload: Workload, job: dict, ours: dict, peer: dict) -> bool:
     target = workload.target if job["device"] == "cpu" else workload.gpu_target
     if target is None:
         return True
-    met = speed >= target and memory <= MOST_MEMORY and sum(same) >= LEAST_AGREEMENT * len(same)
-    print(f"Target: {target} times, at most {MOST_MEMORY} times, {LEAST_AGREEMENT:.0%}. {'Met' if met else 'MISSED'}.")
+    met = speed >= target and memory <= workload.most_memory and sum(same) >= LEAST_AGREEMENT * len(same)
+    limit = f", at most {workload.most_memory} times the memory" * math.isfinite(workload.most_memory)
+    print(f"Target: {target} times the speed{limit}, {LEAST_AGREEMENT:.0%} identical. {'Met' if met else 'MISSED'}.")
     return met
 
 

@@ -1,5 +1,6 @@
 """What is timed, and the targets."""
 
+import math
 from dataclasses import dataclass
 
 # By kvexp's cell, kvpress's object for it; `r` is the ratio.
@@ -59,6 +60,7 @@ class Workload:
     alone: bool = False  # also time each cell on its own; none may then be slower than in kvpress
     target: float | None = None  # times kvpress's speed, on a CPU
     gpu_target: float | None = None
+    most_memory: float = math.inf  # times kvpress's; a single run trades memory for a batch of contexts
 
     @property
     def cells(self) -> list[tuple[str, float]]:
@@ -66,7 +68,9 @@ class Workload:
 
 
 WORKLOADS = {
-    "grid": Workload(presses=tuple(PRESSES)[:7], ratios=(0.25, 0.5, 0.75, 0.875), target=15, gpu_target=30),
+    "grid": Workload(
+        presses=tuple(PRESSES)[:7], ratios=(0.25, 0.5, 0.75, 0.875), target=15, gpu_target=30, most_memory=1.5
+    ),
     "kvzip": Workload(presses=("kvzip",), limit=3, target=3, gpu_target=5),
     "snapkv": Workload(presses=("snapkv",), limit=3, target=1.5, gpu_target=5),
     "presses": Workload(presses=tuple(PRESSES), tasks=("niah_multikey_1",), alone=True),
@@ -74,4 +78,3 @@ WORKLOADS = {
 }
 HEADLINE = ("grid", "kvzip", "snapkv")
 LEAST_AGREEMENT = 0.98
-MOST_MEMORY = 1.5  # times kvpress's
