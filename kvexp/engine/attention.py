@@ -134,7 +134,8 @@ def _tiles(queries: Tensor, n_keys: int, causal: bool) -> Iterator[tuple[slice, 
     if causal and queries.is_cpu:
         rows = min(rows, CAUSAL_ROWS)
     for head in range(0, n_heads, heads):
-        for row in range(0, n_rows, rows):
+        # Widest first: if each causal tile outgrew the last, malloc could reuse none, and would hold the whole matrix.
+        for row in reversed(range(0, n_rows, rows)):
             yield slice(head, head + heads), slice(row, min(row + rows, n_rows))
 
 
@@ -161,7 +162,7 @@ def _tiled(
         # Base 2, because torch's exp2 is several times faster than its exp.
         weights = logits(architecture, queries[heads, :, rows], keys[heads, seen], LOG2_E)
         if causal:
-            if future is None:  # the first tile is the tallest
+            if future is None or len(future) < height:
                 future = torch.full((height, height), -math.inf, device=device).triu_(1)
             weights[..., -height:].add_(future[:height, :height])
         if window is not None:
