@@ -15,7 +15,8 @@ from tests.support.models import save_model
 from tests.support.runs import PRESETS, Lab, make_row, text
 
 LENGTHS = 8000, 16000, 32000
-TOLERATED = 1.25  # times linear growth
+# Times linear growth; quadratic growth would give 4. oneDNN's kernels and malloc's slack come in steps.
+TOLERATED = 2
 
 
 def added_bytes(length: int) -> int:

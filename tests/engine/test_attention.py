@@ -39,3 +39,10 @@ def test_attention_and_its_log_sum_exp(tiny, seed):
     for output, lse in results:
         torch.testing.assert_close(output.double(), logits.softmax(-1) @ values[:, None].double(), atol=2e-4, rtol=0)
         torch.testing.assert_close(lse.double(), logits.logsumexp(-1), atol=2e-4, rtol=0)
+
+
+def test_a_causal_tile_fits_in_the_memory_of_one_before_it(tiny):
+    """Tiles that grow made the process's memory quadratic in the context."""
+    queries, (keys, values), widths = torch.randn(1, 2, 1000, 8), torch.randn(2, 1, 1000, 8), []
+    attend(tiny.model.architecture, queries, keys, values, causal=True, visit=lambda t: widths.append(t.keys.stop))
+    assert len(widths) > 2 and widths == sorted(widths, reverse=True)
