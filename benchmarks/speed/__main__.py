@@ -8,7 +8,6 @@ import shlex
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -16,6 +15,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import kvexp
+from benchmarks.speed.measures import fastest
 from benchmarks.speed.report import report
 from benchmarks.speed.workloads import HEADLINE, PRESSES, WORKLOADS, Workload
 from kvexp.cli.compose import compose_grid
@@ -99,12 +99,7 @@ def time_interfaces(workload: Workload, job: dict, folder: Path) -> dict[str, fl
         "the command, repeated": lambda: subprocess.run(command, check=True, capture_output=True),
         "kvexp.run": lambda: kvexp.run(*grid, f"output_dir={folder / 'api'}"),
     }
-    seconds = {}
-    for name, way in ways.items():
-        began = time.perf_counter()
-        way()
-        seconds[name] = time.perf_counter() - began
-    return seconds
+    return {name: fastest(way, repeats=1)[0] for name, way in ways.items()}  # a repeat would find the store full
 
 
 def main() -> None:
