@@ -1,6 +1,7 @@
 """kvpress and kvexp, one after the other on the same rows: python -m benchmarks.speed --help"""
 
 import argparse
+import hashlib
 import json
 import os
 import re
@@ -17,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import kvexp
 from benchmarks.speed.measures import fastest
 from benchmarks.speed.report import report
-from benchmarks.speed.workloads import HEADLINE, PRESSES, WORKLOADS, Workload
+from benchmarks.speed.workloads import HEADLINE, NEW_TOKENS, PEERS, WORKLOADS, Workload
 from kvexp.cli.compose import compose_grid
 from kvexp.data.load import load_rows
 from kvexp.runner.source import Source, local_accelerator
@@ -25,6 +26,8 @@ from tests.support.checkpoints import overrides, save_checkpoints
 from tests.support.models import byte_tokenizer
 
 ROOT = Path(__file__).resolve().parents[2]
+AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
+PEER_READS = ("context", "question", "answer_prefix", "max_new_tokens")
 QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
 QWEN3_8B |= {"head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 40960, "eos_token_id": 0}
 
@@ -40,6 +43,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--tasks", nargs="+", help="instead of the workload's")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--repeats", type=int, default=1, help="take the best of this many times, on both sides")
+    parser.add_argument("--native", action="store_true", help="do not hold the two sides to AVX2")
+    parser.add_argument("--keep-peer", type=Path, help="a folder that keeps kvpress's side, to time it only once")
     parser.add_argument("--breakdown", action="store_true", help="also time kvexp without batching and sharing")
     parser.add_argument("--interfaces", action="store_true", help="also time the command and kvexp.run, start to end")
     return parser.parse_args()
@@ -59,6 +64,11 @@ def prepare(workload: Workload, options: argparse.Namespace, folder: Path) -> di
     [settings] = compose_grid(dataset, [], multirun=False)
     source = Source(settings.model, local_accelerator())
     rows = load_rows(settings.dataset, seed=options.seed, count_tokens=lambda text: len(source.prompter.encode(text)))
+    if workload.prompts:
+        bare = replace(rows[0], question="", answer_prefix="", max_new_tokens=workload.new_tokens)
+        rows = [replace(bare, index=index, context=prompt) for index, prompt in enumerate(workload.prompts)]
+    else:
+        rows = [replace(row, max_new_tokens=NEW_TOKENS[row.task.partition("_")[0]]) for row in rows]
     name, shape = Path(options.model).name, source.config.to_dict()
     needs = overrides(save_checkpoints(folder, shape, name), shape["num_hidden_layers"], name)
     return {
@@ -66,7 +76,7 @@ def prepare(workload: Workload, options: argparse.Namespace, folder: Path) -> di
         "device": source.settings.device,
         "dtype": source.settings.dtype,
         "kvexp": [f"press={press} ratio={r} {needs[press.split()[0]]}".split() for press, r in workload.cells],
-        "kvpress": [re.sub(r"\br\b", str(ratio), PRESSES[press]) for press, ratio in workload.cells],
+        "kvpress": [re.sub(r"\br\b", str(ratio), PEERS[press]) for press, ratio in workload.cells],
         "contexts": [
             [asdict(replace(row, question=f"({n}) " * bool(n) + row.question)) for n in range(workload.questions)]
             for row in rows
@@ -87,6 +97,18 @@ def run_side(python: Path | str, side: str, job: dict, folder: Path) -> dict:
     return json.loads(taken.read_text())
 
 
+def run_peer(options: argparse.Namespace, job: dict, folder: Path) -> dict:
+    texts = [[row[key] for key in PEER_READS] for rows in job["contexts"] for row in rows]
+    decisive = [texts, options.native, *(job[key] for key in ("model", "device", "dtype", "kvpress", "repeats"))]
+    kept = (options.keep_peer or folder) / f"{hashlib.sha256(json.dumps(decisive).encode()).hexdigest()[:16]}.json"
+    if kept.exists():
+        print(f"kvpress's side is from an earlier run: {kept}")
+    else:
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        kept.write_text(json.dumps(run_side(options.peer, "peer", job, folder)))
+    return json.loads(kept.read_text())
+
+
 def time_interfaces(workload: Workload, job: dict, folder: Path) -> dict[str, float]:
     """With start-up, store, report and MLflow."""
     rows = folder / "rows.jsonl"
@@ -105,6 +127,7 @@ def time_interfaces(workload: Workload, job: dict, folder: Path) -> dict[str, fl
 def main() -> None:
     options, met = parse(), True
     print(f"python -m benchmarks.speed {shlex.join(sys.argv[1:])}")
+    os.environ.update({} if options.native else AVX2)  # for the processes that are timed
     with tempfile.TemporaryDirectory() as temporary:
         if options.model == "qwen3-8b-shape":
             options.model = random_qwen(Path(temporary, options.model), options.layers)
@@ -113,7 +136,7 @@ def main() -> None:
             presses = tuple(p for p in workload.presses if not options.presses or p.split()[0] in options.presses)
             workload = replace(workload, presses=presses, tasks=tuple(options.tasks or workload.tasks))
             job = prepare(workload, options, folder)
-            peer = run_side(options.peer, "peer", job, folder) if options.peer else None
+            peer = run_peer(options, job, folder) if options.peer else None
             ours = run_side(sys.executable, "ours", job, folder)
             ours["interfaces"] = time_interfaces(workload, job, folder) if options.interfaces else {}
             met &= report(name, workload, job, ours, peer)

@@ -40,7 +40,9 @@ def _compare(workload: Workload, job: dict, ours: dict, peer: dict) -> bool:
     if target is None:
         return True
     met = speed >= target and memory <= workload.most_memory and sum(same) >= LEAST_AGREEMENT * len(same)
+    met &= job["device"] != "cpu" or ours["peak_bytes"] <= workload.most_bytes
     limit = f", at most {workload.most_memory} times the memory" * math.isfinite(workload.most_memory)
+    limit += f", at most {workload.most_bytes / 2**30} GiB" * math.isfinite(workload.most_bytes)
     print(f"Target: {target} times the speed{limit}, {LEAST_AGREEMENT:.0%} identical. {'Met' if met else 'MISSED'}.")
     return met
 
