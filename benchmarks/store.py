@@ -18,8 +18,8 @@ from pathlib import Path
 import numpy as np
 
 from kvexp.results.publish import publish
-from kvexp.results.records import POSITION_BINS, TOKEN_CLASSES, CellRecord, Result, RowRecord, TokenView, Usage
-from kvexp.results.store import Store
+from kvexp.results.store.records import POSITION_BINS, TOKEN_CLASSES, CellRecord, Result, RowRecord, TokenView, Usage
+from kvexp.results.store.store import Store
 
 LAYERS, KV_HEADS, TOKENS = 36, 8, 4096  # Qwen3-8B on RULER 4096
 TASKS = 13

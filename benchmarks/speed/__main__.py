@@ -21,7 +21,7 @@ from benchmarks.speed.report import report
 from benchmarks.speed.workloads import HEADLINE, NEW_TOKENS, PEERS, WORKLOADS, Workload
 from kvexp.cli.compose import compose_grid
 from kvexp.data.load import load_rows
-from kvexp.runner.source import Source, local_accelerator
+from kvexp.models.source import Source, local_accelerator
 from tests.support.checkpoints import overrides, save_checkpoints
 from tests.support.models import byte_tokenizer
 

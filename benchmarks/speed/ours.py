@@ -12,13 +12,13 @@ import torch
 from benchmarks.speed.measures import fastest, peak_bytes
 from kvexp.cli.compose import compose_grid
 from kvexp.data.rows import Row
-from kvexp.engine.linear import product
-from kvexp.engine.model import Model
+from kvexp.models.linear import product
+from kvexp.models.model import Model
+from kvexp.models.source import Source
 from kvexp.presses import ContextScorer
 from kvexp.presses.scorers import KVzip
-from kvexp.results.records import SHARED_PHASES, Result
+from kvexp.results.store.records import SHARED_PHASES, Result
 from kvexp.runner.plan import Cell
-from kvexp.runner.source import Source
 from kvexp.runner.tasks import Outcome, Task
 from kvexp.runner.worker import Worker
 

@@ -12,7 +12,7 @@ from kvexp.errors import KvexpError
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from kvexp.results.store import Store
+    from kvexp.results.store.store import Store
 
 COMMANDS = ("runs", "report", "compare", "export", "ui")
 _UI_PORT = 5000
@@ -24,7 +24,7 @@ def run_command(argv: list[str]) -> None:
     arguments = _parser().parse_args([f"--{word}" if word.startswith("output_dir=") else word for word in argv])
     from rich.console import Console
 
-    from kvexp.results.store import Store
+    from kvexp.results.store.store import Store
 
     with Store.existing(arguments.output_dir) as store:
         arguments.command(store, arguments, Console(highlight=False))
@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _runs(store: "Store", arguments: argparse.Namespace, console: "Console") -> None:
     """List the stored runs, each under the last grid that held it."""
-    from kvexp.results.analysis import analyse
+    from kvexp.results.analysis.runs import analyse
     from kvexp.results.console import print_runs, say
 
     members = defaultdict(set)
@@ -78,14 +78,14 @@ def _report(store: "Store", arguments: argparse.Namespace, console: "Console") -
 
 def _compare(store: "Store", arguments: argparse.Namespace, console: "Console") -> None:
     """Paired differences A - B, by task and overall, on the rows that both runs have."""
-    from kvexp.results.compare import compare
+    from kvexp.results.analysis.compare import compare
     from kvexp.results.console import print_comparison
 
     comparison = compare(store, arguments.a, arguments.b)
     if arguments.format is None:
         print_comparison(comparison, console)
     else:
-        from kvexp.results.paper_tables import comparison_table
+        from kvexp.results.report.paper_tables import comparison_table
 
         sys.stdout.write(comparison_table(comparison, arguments.format))
 
@@ -103,8 +103,8 @@ def _export(store: "Store", arguments: argparse.Namespace, console: "Console") -
 def _ui(store: "Store", arguments: argparse.Namespace, console: "Console") -> None:
     """Open MLflow on the output folder, for this machine only."""
     from kvexp.results.console import say
-    from kvexp.results.mlflow_store import become_server, open_local
-    from kvexp.results.mlflow_view import runs_page
+    from kvexp.results.mlflow.backend import become_server, open_local
+    from kvexp.results.mlflow.view import runs_page
 
     port = _free_port(arguments.port)
     experiment_id = open_local(store.output_dir)

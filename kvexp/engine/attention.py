@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvexp.engine.architecture import Architecture
-from kvexp.engine.linear import has_onednn, product
+from kvexp.models.architecture import Architecture
+from kvexp.models.linear import has_onednn, product
 
 LOG2_E = math.log2(math.e)
 CPU_TILE = 3 * 2**19  # logits; about what the cores' caches hold

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from kvexp.engine.attention import Attended, as_bias, attend, merge
-from kvexp.engine.model import Model, Site
 from kvexp.engine.shared import Block, SharedCache
 from kvexp.engine.tails import Tails
+from kvexp.models.model import QKV, Model
 
 
 @dataclass(eq=False)
@@ -54,8 +54,8 @@ class Batch:
         if not self.seats:
             self.tails = Tails(len(self.model.architecture.windows))
 
-    def feed(self, tokens: list[list[int]], sites: list[Site] | None = None) -> Tensor:
-        """Feed the last `len(tokens)` seats, and return their next logits. `sites` collects each layer's inputs."""
+    def feed(self, tokens: list[list[int]], qkvs: list[QKV] | None = None) -> Tensor:
+        """Feed the last `len(tokens)` seats, and return their next logits. `qkvs` collects each layer's inputs."""
         model, architecture, device = self.model, self.model.architecture, self.model.device
         slots = slice(len(self.seats) - len(tokens), len(self.seats))
         seats = self.seats[slots]
@@ -79,21 +79,19 @@ class Batch:
         by_group = torch.tensor(order, device=device)
         by_slot = by_group.argsort()
 
-        def attention(site: Site) -> Tensor:
-            if sites is not None:
-                sites.append(site)
-            window, here = architecture.windows[site.number], site.queries.device
-            keys, values = self.tails.write(site.number, slots, where, length, site.keys, site.values)
-            own = attend(architecture, site.queries.flatten(0, 1), keys, values, bias=tail_bias[window].to(here))
+        def attention(qkv: QKV) -> Tensor:
+            if qkvs is not None:
+                qkvs.append(qkv)
+            window, here = architecture.windows[qkv.number], qkv.queries.device
+            keys, values = self.tails.write(qkv.number, slots, where, length, qkv.keys, qkv.values)
+            own = attend(architecture, qkv.queries.flatten(0, 1), keys, values, bias=tail_bias[window].to(here))
             # [head, group and token, seat, channel]
-            queries = site.queries.index_select(0, by_group.to(here)).flatten(2, 3).permute(1, 2, 0, 3)
+            queries = qkv.queries.index_select(0, by_group.to(here)).flatten(2, 3).permute(1, 2, 0, 3)
             if window is None:
-                parts = [g.blocks[site.number].attend(architecture, queries[:, :, g.span]) for g in groups]
+                parts = [g.blocks[qkv.number].attend(architecture, queries[:, :, g.span]) for g in groups]
             else:
                 ages = offsets[by_group].to(here)
-                parts = [
-                    self._slide(g.blocks[site.number], queries[:, :, g.span], ages[g.span], window) for g in groups
-                ]
+                parts = [self._slide(g.blocks[qkv.number], queries[:, :, g.span], ages[g.span], window) for g in groups]
             output, lse = (
                 torch.cat([x.movedim(2, 0) for x in pieces]).index_select(0, by_slot.to(here)).reshape(like.shape)
                 for pieces, like in zip(zip(*parts, strict=True), own, strict=True)

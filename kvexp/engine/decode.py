@@ -10,8 +10,8 @@ from torch import Tensor
 
 from kvexp.engine.batch import Batch, Seat
 from kvexp.engine.editor import CacheEditor
-from kvexp.engine.model import Model, Site
 from kvexp.errors import GuardError, KvexpError
+from kvexp.models.model import QKV, Model
 
 QUESTION_TOKENS = 2048  # in one pass
 
@@ -19,8 +19,8 @@ QUESTION_TOKENS = 2048  # in one pass
 class Evictor(Protocol):
     """Compresses one sequence's cache while it decodes."""
 
-    def after_pass(self, sites: list[Site], end: int, cache: CacheEditor) -> None:
-        """`sites` are this sequence's alone, and `end` is its next position."""
+    def after_pass(self, qkvs: list[QKV], end: int, cache: CacheEditor) -> None:
+        """`qkvs` are this sequence's alone, and `end` is its next position."""
 
 
 @dataclass(eq=False)
@@ -65,21 +65,21 @@ class Decoder:
 
     def _feed(self, tokens: list[list[int]], phase: str) -> Tensor:
         began, start = time.perf_counter(), len(self.live) - len(tokens)
-        sites: list[Site] | None = [] if any(sequence.evictor for sequence in self.live[start:]) else None
-        logits = self.batch.feed(tokens, sites)
+        qkvs: list[QKV] | None = [] if any(sequence.evictor for sequence in self.live[start:]) else None
+        logits = self.batch.feed(tokens, qkvs)
         for row, sequence in enumerate(self.live[start:]):
-            if sequence.evictor is not None and sites is not None:
-                self._evict(start + row, sequence.evictor, [_one(site, row, len(tokens[row])) for site in sites])
+            if sequence.evictor is not None and qkvs is not None:
+                self._evict(start + row, sequence.evictor, [_one(qkv, row, len(tokens[row])) for qkv in qkvs])
         self.model.synchronize()
         share = (time.perf_counter() - began) / len(tokens)
         for sequence in self.live[start:]:
             sequence.seconds[phase] += share
         return logits
 
-    def _evict(self, slot: int, evictor: Evictor, sites: list[Site]) -> None:
+    def _evict(self, slot: int, evictor: Evictor, qkvs: list[QKV]) -> None:
         sequence = self.live[slot]
         try:
-            evictor.after_pass(sites, sequence.position, CacheEditor(self.batch, slot))
+            evictor.after_pass(qkvs, sequence.position, CacheEditor(self.batch, slot))
         except KvexpError as error:
             sequence.error = error
 
@@ -113,7 +113,7 @@ class Decoder:
         return ended
 
 
-def _one(site: Site, row: int, n_tokens: int) -> Site:
+def _one(qkv: QKV, row: int, n_tokens: int) -> QKV:
     one = slice(row, row + 1)
-    queries, keys, values, hidden = (x[one, ..., :n_tokens, :] for x in site[1:])
-    return Site(site.number, queries, keys, values, hidden)
+    queries, keys, values, hidden = (x[one, ..., :n_tokens, :] for x in qkv[1:])
+    return QKV(qkv.number, queries, keys, values, hidden)

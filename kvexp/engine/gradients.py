@@ -9,18 +9,18 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from kvexp.engine.attention import as_bias
-from kvexp.engine.model import Site
 from kvexp.engine.prefill import Context
+from kvexp.models.model import QKV
 
 
-def replay_with_gradients(context: Context, tokens: Sequence[int]) -> list[tuple[Site, Tensor]]:
+def replay_with_gradients(context: Context, tokens: Sequence[int]) -> list[tuple[QKV, Tensor]]:
     """For every layer, the replay's attention inputs, and `[token]`: how much its attention output matters.
 
     That is the norm of the gradient, at that output, of the squared norm of the last layer's.
     """
     model, n_fed = context.model, len(tokens)
     architecture = model.architecture
-    sites: list[Site] = []
+    qkvs: list[QKV] = []
     outputs: list[Tensor] = []  # of each attention block, and then of the last layer
 
     @cache
@@ -28,12 +28,12 @@ def replay_with_gradients(context: Context, tokens: Sequence[int]) -> list[tuple
         age = torch.arange(n_keys - n_fed, n_keys, device=device)[:, None] - torch.arange(n_keys, device=device)
         return as_bias(((age >= 0) & (age < (window or n_keys))).repeat(architecture.group, 1), model.dtype)
 
-    def attention(site: Site) -> Tensor:
-        sites.append(Site(site.number, *(tensor.detach() for tensor in site[1:])))
-        past = context.cache.layers[site.number]
-        keys, values = torch.cat([past.keys[None], site.keys], 2), torch.cat([past.values[None], site.values], 2)
-        mask = bias(keys.shape[2], architecture.windows[site.number], keys.device)
-        output = scaled_dot_product_attention(site.queries.flatten(2, 3), keys, values, mask, scale=architecture.scale)
+    def attention(qkv: QKV) -> Tensor:
+        qkvs.append(QKV(qkv.number, *(tensor.detach() for tensor in qkv[1:])))
+        past = context.cache.layers[qkv.number]
+        keys, values = torch.cat([past.keys[None], qkv.keys], 2), torch.cat([past.values[None], qkv.values], 2)
+        mask = bias(keys.shape[2], architecture.windows[qkv.number], keys.device)
+        output = scaled_dot_product_attention(qkv.queries.flatten(2, 3), keys, values, mask, scale=architecture.scale)
         return output.unflatten(2, (-1, n_fed))
 
     with torch.enable_grad(), ExitStack() as hooks:
@@ -44,4 +44,4 @@ def replay_with_gradients(context: Context, tokens: Sequence[int]) -> list[tuple
         positions = torch.arange(context.n_tokens, context.n_tokens + n_fed, device=model.device)
         model.run(inputs, positions[None], attention, long=context.cache.long)
         gradients = torch.autograd.grad(outputs.pop().float().square().sum(), outputs)
-    return [(site, gradient[0].float().norm(dim=-1)) for site, gradient in zip(sites, gradients, strict=True)]
+    return [(qkv, gradient[0].float().norm(dim=-1)) for qkv, gradient in zip(qkvs, gradients, strict=True)]

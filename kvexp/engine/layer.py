@@ -9,9 +9,9 @@ from torch import Tensor
 
 from kvexp.engine.attention import Tile, attend, logits
 from kvexp.engine.cache import take
-from kvexp.engine.linear import product
-from kvexp.engine.model import Model
-from kvexp.engine.rope import Rope
+from kvexp.models.linear import product
+from kvexp.models.model import Model
+from kvexp.models.rope import Rope
 
 T = TypeVar("T")
 QUERIES_AT_ONCE = 128

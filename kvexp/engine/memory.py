@@ -1,20 +1,7 @@
-"""How much a device can still hold, and how it is handed out."""
-
-import ctypes
-import platform
+"""How much a device can still hold."""
 
 import psutil
 import torch
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def reuse_freed_memory() -> None:
-    """Left alone, glibc gives each layer's temporaries back to the system, and faulting them in again is slow."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**25)
-        mallopt(_M_TRIM_THRESHOLD, 2**29)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -12,13 +12,13 @@ from torch import Tensor
 from kvexp.engine.attention import attend_causally
 from kvexp.engine.cache import Cache, Pairs
 from kvexp.engine.layer import Layer
-from kvexp.engine.model import Model, Site
+from kvexp.models.model import QKV, Model
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Passage:
+class ContextTokens:
     """The tokens to compress, and what a replay needs to continue the conversation."""
 
     tokens: tuple[int, ...]
@@ -34,14 +34,14 @@ class Passage:
 @dataclass(frozen=True, eq=False)
 class Context:
     model: Model
-    passage: Passage
+    prompt: ContextTokens
     cache: Cache
     layers: tuple[Layer, ...]  # the compressible ones
     memo: dict = field(default_factory=dict)
 
     @property
     def n_tokens(self) -> int:
-        return len(self.passage.tokens)
+        return len(self.prompt.tokens)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -59,38 +59,38 @@ class Context:
         return torch.stack([tensor.to(self.model.device) for tensor in per_layer])
 
 
-def prefill(model: Model, passage: Passage, visit: Callable[[Layer], None], keep_queries: bool = False) -> Context:
+def prefill(model: Model, prompt: ContextTokens, visit: Callable[[Layer], None], keep_queries: bool = False) -> Context:
     """`visit` sees each compressible layer while its queries and hidden states exist."""
-    architecture, n_tokens = model.architecture, len(passage.tokens)
-    fingerprint = zlib.crc32(array("q", passage.tokens))
+    architecture, n_tokens = model.architecture, len(prompt.tokens)
+    fingerprint = zlib.crc32(array("q", prompt.tokens))
     cached: list[Pairs] = []
     layers: list[Layer] = []
 
-    def attention(site: Site) -> Tensor | None:
-        pairs = Pairs.whole(site.keys[0].contiguous(), site.values[0].contiguous())
-        window = architecture.windows[site.number]
+    def attention(qkv: QKV) -> Tensor | None:
+        pairs = Pairs.whole(qkv.keys[0].contiguous(), qkv.values[0].contiguous())
+        window = architecture.windows[qkv.number]
         cached.append(pairs if window is None else pairs.last(window - 1))
         if window is None:
             layer = Layer(
                 model=model,
-                rope=model.rope(passage.long),
-                number=site.number,
+                rope=model.rope(prompt.long),
+                number=qkv.number,
                 keys=pairs.keys,
                 values=pairs.values,
                 positions=pairs.positions,
                 next_position=n_tokens,
-                queries=site.queries[0],
+                queries=qkv.queries[0],
                 query_positions=pairs.positions,
-                hidden=site.hidden[0],
-                n_question=passage.n_question,
+                hidden=qkv.hidden[0],
+                n_question=prompt.n_question,
                 fingerprint=fingerprint,
             )
             visit(layer)
             layers.append(replace(layer, hidden=None, queries=layer.queries if keep_queries else None))
         if len(cached) == len(architecture.windows):
             return None  # nothing reads the last layer's output: the question follows
-        return attend_causally(architecture, site.queries[0], pairs.keys, pairs.values, window)[None]
+        return attend_causally(architecture, qkv.queries[0], pairs.keys, pairs.values, window)[None]
 
-    tokens = torch.tensor([passage.tokens], device=model.device)
-    model.run(tokens, torch.arange(n_tokens, device=model.device)[None], attention, long=passage.long)
-    return Context(model, passage, Cache(tuple(cached), n_tokens, passage.long), tuple(layers))
+    tokens = torch.tensor([prompt.tokens], device=model.device)
+    model.run(tokens, torch.arange(n_tokens, device=model.device)[None], attention, long=prompt.long)
+    return Context(model, prompt, Cache(tuple(cached), n_tokens, prompt.long), tuple(layers))

@@ -8,11 +8,11 @@ from torch import Tensor
 from kvexp.engine.attention import Attended, Tile, attend, merge
 from kvexp.engine.cache import Pairs
 from kvexp.engine.layer import Layer
-from kvexp.engine.model import Model, Site
 from kvexp.engine.prefill import Context
+from kvexp.models.model import QKV, Model
 
 # Given a compressible layer and the replay's own attention inputs, returns the attention output.
-Reader = Callable[[Layer, Site], Tensor]
+Reader = Callable[[Layer, QKV], Tensor]
 
 
 def replay(
@@ -24,15 +24,15 @@ def replay(
     layers = {layer.number: layer for layer in context.layers}
     fed: list[Pairs] = []
 
-    def attention(site: Site) -> Tensor | None:
-        own = Pairs.whole(site.keys[0], site.values[0], start)
+    def attention(qkv: QKV) -> Tensor | None:
+        own = Pairs.whole(qkv.keys[0], qkv.values[0], start)
         fed.append(own)
-        if read is not None and site.number in layers:
-            output = read(layers[site.number], site)
+        if read is not None and qkv.number in layers:
+            output = read(layers[qkv.number], qkv)
         else:
-            both = context.cache.layers[site.number].followed_by(own)
-            window = architecture.windows[site.number]
-            output = attend(architecture, site.queries[0], both.keys, both.values, causal=True, window=window).output
+            both = context.cache.layers[qkv.number].followed_by(own)
+            window = architecture.windows[qkv.number]
+            output = attend(architecture, qkv.queries[0], both.keys, both.values, causal=True, window=window).output
         return None if len(fed) == len(architecture.windows) else output[None]
 
     positions = torch.arange(start, start + len(inputs), device=model.device)
@@ -40,17 +40,17 @@ def replay(
     return fed
 
 
-def attend_near(layer: Layer, site: Site, focus: range, n_sink: int, visit: Callable[[Tile, Tensor], None]) -> Attended:
+def attend_near(layer: Layer, qkv: QKV, focus: range, n_sink: int, visit: Callable[[Tile, Tensor], None]) -> Attended:
     """A replay's attention over the sinks, the tokens in `focus` and the replay itself.
 
     `visit(tile, factor)` gets the weights on the focus as `tile.weights * factor[..., None]`. The attention matrix
     is never whole.
     """
-    architecture, queries = layer.model.architecture, site.queries[0]
+    architecture, queries = layer.model.architecture, qkv.queries[0]
     # The sinks go in front of the replay's own keys, where every query sees them.
     keys, values = (
         torch.cat([old[:, : min(n_sink, focus.start)], new[0]], 1)
-        for old, new in ((layer.keys, site.keys), (layer.values, site.values))
+        for old, new in ((layer.keys, qkv.keys), (layer.values, qkv.values))
     )
     own = attend(architecture, queries, keys, values, causal=True)
 
@@ -62,11 +62,11 @@ def attend_near(layer: Layer, site: Site, focus: range, n_sink: int, visit: Call
 
 
 def attend_with_focus(
-    layer: Layer, site: Site, focus: range, n_sink: int, visit: Callable[[Tile, Tensor], None]
+    layer: Layer, qkv: QKV, focus: range, n_sink: int, visit: Callable[[Tile, Tensor], None]
 ) -> Tensor:
     """The output of attention over the whole context, while `visit` sees what `attend_near` shows it."""
-    near = attend_near(layer, site, focus, n_sink, visit)
+    near = attend_near(layer, qkv, focus, n_sink, visit)
     keys, values = (torch.cat([x[:, n_sink : focus.start], x[:, focus.stop :]], 1) for x in (layer.keys, layer.values))
     if not keys.shape[1]:
         return near.output
-    return merge(near, attend(layer.model.architecture, site.queries[0], keys, values)).output
+    return merge(near, attend(layer.model.architecture, qkv.queries[0], keys, values)).output

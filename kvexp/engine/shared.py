@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kvexp.engine.architecture import Architecture
 from kvexp.engine.attention import Attended, as_bias, attend, hidden_logit
 from kvexp.engine.cache import Cache, Pairs, kept_first, take
+from kvexp.models.architecture import Architecture
 
 # Heads that keep different counts are padded to one length while that costs less than this; beyond, they are paged.
 PADDING_LIMIT = 1.15

@@ -11,8 +11,8 @@ from typing import Any, TypeVar, get_args
 from pydantic import ValidationError
 
 from kvexp.config import PressSettings
-from kvexp.engine.architecture import Architecture
 from kvexp.errors import KvexpError, invalid_settings
+from kvexp.models.architecture import Architecture
 from kvexp.presses import allocators, decoding, scorers, transforms
 from kvexp.presses.allocators.base import Allocator
 from kvexp.presses.component import Component

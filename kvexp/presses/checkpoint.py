@@ -9,10 +9,10 @@ import torch
 from pydantic import InstanceOf
 from torch import Tensor
 
-from kvexp.engine.architecture import Architecture
 from kvexp.engine.layer import Layer
-from kvexp.engine.snapshots import Snapshot, fetch
 from kvexp.errors import KvexpError
+from kvexp.models.architecture import Architecture
+from kvexp.models.snapshots import Snapshot, fetch
 from kvexp.presses.component import Component
 
 GITHUB = "https://raw.githubusercontent.com"

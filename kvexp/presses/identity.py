@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvexp.engine.snapshots import Snapshot
+from kvexp.models.snapshots import Snapshot
 from kvexp.presses.component import Component
 
 

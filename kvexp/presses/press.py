@@ -15,7 +15,7 @@ from kvexp.presses.budget import Budget
 from kvexp.presses.decoding.base import DecodingRule, Eviction
 from kvexp.presses.scorers.base import Scorer
 from kvexp.presses.scores import Scores
-from kvexp.presses.scoring import Scored
+from kvexp.presses.scoring import Prefilled
 from kvexp.presses.selection import select
 from kvexp.presses.structure import structural
 from kvexp.presses.transforms.base import Transform
@@ -67,15 +67,15 @@ class Press:
         return self.scorer is not None and any(s.reads == "queries" for s in self.allocator.rescorers(self.scorer))
 
     @torch.no_grad()
-    def compress(self, scored: Scored, budget: Budget) -> Compression:
-        context = scored.context
+    def compress(self, prefilled: Prefilled, budget: Budget) -> Compression:
+        context = prefilled.context
         scorer, transform = self._acting(budget)
         numbers = context.model.architecture.compressible
         closed_book = self.uses_ratio and budget.ratio >= 1
-        appended = transform.appends(scored) if transform else 0
+        appended = transform.appends(prefilled) if transform else 0
         demoted = None
         if scorer is not None:
-            scores = self._scores(scored, scorer)
+            scores = self._scores(prefilled, scorer)
             keep = select(scores, self.allocator, budget.reserving(appended, context.n_tokens))
             demoted = scores.demoted
         else:
@@ -84,7 +84,7 @@ class Press:
         cache = whole.replacing({n: whole.layers[n].masked(mask) for n, mask in zip(numbers, keep, strict=True)})
         counts = keep.sum(2)
         if transform is not None:
-            cache, expected = transform.apply(cache, scored, budget), counts + appended
+            cache, expected = transform.apply(cache, prefilled, budget), counts + appended
             counts = context.stack([cache.layers[number].keep.sum(1) for number in numbers])
             guards.check_not_empty(counts - appended, numbers)
             guards.check_transformed(counts, expected, numbers)
@@ -93,14 +93,14 @@ class Press:
         elif numbers and not closed_book:
             guards.check_not_empty(counts, numbers)
             guards.check_finite(keep & context.once(guards.check_finite, lambda: _unsound(context)), numbers)
-        share = transform.pair_share(scored, budget) if transform else 1.0
+        share = transform.pair_share(prefilled, budget) if transform else 1.0
         return Compression(cache, keep, counts, budget.floors, demoted, share)
 
-    def start_decoding(self, scored: Scored) -> Eviction | None:
+    def start_decoding(self, prefilled: Prefilled) -> Eviction | None:
         if self.decoding is None:
             return None
         return self.decoding.start(
-            scored, self._structural(scored.context, self.decoding.scorer), self.structure_demotion
+            prefilled, self._structural(prefilled.context, self.decoding.scorer), self.structure_demotion
         )
 
     def _acting(self, budget: Budget) -> tuple[Scorer | None, Transform | None]:
@@ -111,18 +111,18 @@ class Press:
         scorer = None if self.scorer is None or (idle and self.allocator.uses_ratio) else self.scorer.at(budget.ratio)
         return scorer, self.transform if self.transform and (not idle or self.transform.acts_at_ratio_0) else None
 
-    def _scores(self, scored: Scored, scorer: Scorer) -> Scores:
-        context = scored.context
+    def _scores(self, prefilled: Prefilled, scorer: Scorer) -> Scores:
+        context = prefilled.context
 
         def build() -> Scores:
-            raw, numbers, floors = scored.values(scorer), context.model.architecture.compressible, Counter[str]()
+            raw, numbers, floors = prefilled.values(scorer), context.model.architecture.compressible, Counter[str]()
             guards.check_scores(raw, context.shape, numbers)
             return Scores(
-                source=scored,
+                source=prefilled,
                 scorer=scorer,
                 raw=raw,
                 numbers=numbers,
-                protected=scorer.protection(context.n_tokens, context.passage.n_question, floors).to(raw.device),
+                protected=scorer.protection(context.n_tokens, context.prompt.n_question, floors).to(raw.device),
                 structural=self._structural(context, scorer),
                 demotion=self.structure_demotion,
                 floors=floors,
@@ -133,11 +133,11 @@ class Press:
     def _structural(self, context: Context, scorer: Scorer) -> Tensor | None:
         if not self.structure_demotion:
             return None
-        passage, repeats = context.passage, self.structure_min_repeats
-        sinks = scorer.protects(context.n_tokens, passage.n_question).sinks
-        span = range(max(passage.n_prefix, sinks), context.n_tokens - passage.n_question)
+        prompt, repeats = context.prompt, self.structure_min_repeats
+        sinks = scorer.protects(context.n_tokens, prompt.n_question).sinks
+        span = range(max(prompt.n_prefix, sinks), context.n_tokens - prompt.n_question)
         return context.once(
-            (span, repeats), lambda: structural(passage.tokens, passage.texts, span, repeats).to(context.model.device)
+            (span, repeats), lambda: structural(prompt.tokens, prompt.texts, span, repeats).to(context.model.device)
         )
 
 

@@ -12,7 +12,7 @@ from kvexp.errors import KvexpError
 from kvexp.presses.guards import check_scores
 from kvexp.presses.ranking import LAST, priorities, top
 from kvexp.presses.scorers.base import Scorer
-from kvexp.presses.scoring import Scored
+from kvexp.presses.scoring import Prefilled
 from kvexp.presses.structure import scaled
 
 
@@ -26,10 +26,10 @@ class Scores:
     demotion: float = 0.0
     valid: Tensor | None = None  # while decoding, heads may differ in length
     floors: Counter[str] = field(default_factory=Counter)  # that acted on the protected tokens
-    source: Scored | None = None  # None while decoding, when the uncompressed context is gone
+    source: Prefilled | None = None  # None while decoding, when the uncompressed context is gone
 
     @property
-    def scored(self) -> Scored:
+    def prefilled(self) -> Prefilled:
         if self.source is None:
             raise KvexpError("this allocator needs the prefilled context, so it cannot run while decoding")
         return self.source
@@ -71,9 +71,9 @@ class Scores:
     def again(self, row: int, index: Tensor, next_position: int, scorer: Scorer | None = None) -> "Scores":
         """Layer `row` scored anew, as if the tokens `index[head, n]`, ascending, were all there is."""
         scorer = scorer or self.scorer
-        whole = self.scored.context.layers[row]
+        whole = self.prefilled.context.layers[row]
         layer = whole.subset(index.to(whole.keys.device), next_position)
-        raw = take(self.scored.values(scorer)[row], index) if scorer.reads == "hidden" else scorer.score(layer)
+        raw = take(self.prefilled.values(scorer)[row], index) if scorer.reads == "hidden" else scorer.score(layer)
         raw = raw.float().to(index.device)[None]
         check_scores(raw, (1, *index.shape), (layer.number,))
         return replace(

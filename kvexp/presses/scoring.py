@@ -9,9 +9,9 @@ from torch import Tensor
 
 from kvexp.engine.layer import Layer
 from kvexp.engine.memory import is_out_of_memory
-from kvexp.engine.model import Model
-from kvexp.engine.prefill import Context, Passage, prefill
+from kvexp.engine.prefill import Context, ContextTokens, prefill
 from kvexp.errors import KvexpError
+from kvexp.models.model import Model
 from kvexp.presses.scorers.base import ContextScorer, Scorer
 
 
@@ -29,7 +29,7 @@ def as_failure(error: Exception, culprit: str) -> KvexpError:
 
 
 @dataclass(eq=False)
-class Scored:
+class Prefilled:
     """A prefilled context with every scorer's values."""
 
     context: Context = field(init=False)
@@ -52,27 +52,29 @@ class Scored:
 
 
 @torch.no_grad()
-def score_passage(model: Model, passage: Passage, scorers: Collection[Scorer], keep_queries: bool = False) -> Scored:
-    scored = Scored()
+def score_context(
+    model: Model, prompt: ContextTokens, scorers: Collection[Scorer], keep_queries: bool = False
+) -> Prefilled:
+    prefilled = Prefilled()
     replaying = [scorer for scorer in scorers if isinstance(scorer, ContextScorer)]
     streamed: dict[Scorer, list[Tensor]] = {scorer: [] for scorer in scorers if scorer not in replaying}
 
     def visit(layer: Layer) -> None:
         for scorer, found in streamed.items():
-            scored._attempt(scorer, lambda: found.append(scorer.score(layer).float()))  # noqa: B023 (called at once)
+            prefilled._attempt(scorer, lambda: found.append(scorer.score(layer).float()))  # noqa: B023 (called at once)
 
     def finish(scorer: Scorer) -> None:
         if isinstance(scorer, ContextScorer):
-            scored._values[scorer] = scorer.score_context(scored.context, replaying).float()
+            prefilled._values[scorer] = scorer.score_context(prefilled.context, replaying).float()
         else:
-            scored._values[scorer] = scored.context.stack(streamed.pop(scorer))
+            prefilled._values[scorer] = prefilled.context.stack(streamed.pop(scorer))
 
     began = time.perf_counter()
-    scored.context = prefill(model, passage, visit, keep_queries)
+    prefilled.context = prefill(model, prompt, visit, keep_queries)
     model.synchronize()
-    prefilled = time.perf_counter()
+    read = time.perf_counter()
     for scorer in scorers:
-        scored._attempt(scorer, lambda: finish(scorer))  # noqa: B023
+        prefilled._attempt(scorer, lambda: finish(scorer))  # noqa: B023
     model.synchronize()
-    scored.seconds = {"prefill": prefilled - began, "replay": time.perf_counter() - prefilled}
-    return scored
+    prefilled.seconds = {"prefill": read - began, "replay": time.perf_counter() - read}
+    return prefilled

@@ -10,11 +10,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kvexp.results.analysis import Analysis
-from kvexp.results.compare import Comparison
-from kvexp.results.intervals import Estimate
+from kvexp.results.analysis.compare import Comparison
+from kvexp.results.analysis.intervals import Estimate
+from kvexp.results.analysis.runs import Analysis
 from kvexp.results.publish import Published
-from kvexp.results.wording import BOUND_LEGEND, BOUND_MARK, counted, excludes_zero, interval, number
+from kvexp.results.report.wording import BOUND_LEGEND, BOUND_MARK, counted, excludes_zero, interval, number
 
 _NAME_WIDTH = 36  # worth more than the intervals of the differences
 _ID_WIDTH = 10

@@ -11,10 +11,10 @@ import pandas as pd
 import yaml
 
 from kvexp.errors import KvexpError
-from kvexp.results.database import writing_to
-from kvexp.results.records import RowRecord
-from kvexp.results.store import Run, Store
-from kvexp.results.table_formats import to_csv
+from kvexp.results.report.table_formats import to_csv
+from kvexp.results.store.database import writing_to
+from kvexp.results.store.records import RowRecord
+from kvexp.results.store.store import Run, Store
 
 _DATASET_NAMES = {"longbench_e": "longbench-e", "longbench_v2": "longbench-v2"}
 # kvpress evaluates these one subset at a time, so each task becomes a folder.

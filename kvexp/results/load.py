@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from kvexp.results.analysis import analyse
-from kvexp.results.artifacts import prediction_record
-from kvexp.results.store import Store
-from kvexp.results.tables import runs_table
+from kvexp.results.analysis.runs import analyse
+from kvexp.results.analysis.tables import runs_table
+from kvexp.results.mlflow.artifacts import prediction_record
+from kvexp.results.store.store import Store
 
 
 def load_runs(output_dir: Path | str = "outputs") -> pd.DataFrame:

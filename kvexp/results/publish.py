@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvexp.errors import KvexpError
-from kvexp.results.analysis import Analysis, analyse
-from kvexp.results.database import writing_to
-from kvexp.results.mlflow_store import publishing_lock
-from kvexp.results.store import Grid, Store, digest
-from kvexp.results.tracking import track
+from kvexp.results.analysis.runs import Analysis, analyse
+from kvexp.results.mlflow.backend import publishing_lock
+from kvexp.results.mlflow.tracking import track
+from kvexp.results.store.database import writing_to
+from kvexp.results.store.store import Grid, Store, digest
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,7 +29,7 @@ class Published:
 
 def publish(store: Store, grid_id: str, *, rebuild: bool = False) -> Published:
     """Repeating this, or resuming it after a crash, does only what is left. `rebuild` makes the report anew."""
-    from kvexp.results.tables import runs_table
+    from kvexp.results.analysis.tables import runs_table
 
     grid = store.grid(grid_id)
     link = problem = None
@@ -56,7 +56,7 @@ def _report(store: Store, grid: Grid, analyses: Sequence[Analysis], rebuild: boo
     report, marker = folder / "report.html", folder / ".state"
     state = digest([grid.id, [(analysis.name, analysis.state) for analysis in analyses]])
     if rebuild or not (report.exists() and marker.exists() and marker.read_text() == state):
-        from kvexp.results.report import write_report
+        from kvexp.results.report.page import write_report
 
         folder.mkdir(parents=True, exist_ok=True)
         marker.unlink(missing_ok=True)

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvexp.data.prompts import Prompt
 from kvexp.engine.cache import Pairs
+from kvexp.models.prompts import Prompt
 from kvexp.presses.structure import token_kinds
-from kvexp.results.records import POSITION_BINS, TOKEN_CLASSES, TokenView, Usage
+from kvexp.results.store.records import POSITION_BINS, TOKEN_CLASSES, TokenView, Usage
 
 
 class ContextMap:

@@ -16,11 +16,11 @@ from kvexp.config import ExecutorSettings, Settings
 from kvexp.data.load import load_rows
 from kvexp.data.rows import Row
 from kvexp.errors import KvexpError
+from kvexp.models.source import Source
 from kvexp.results.publish import Published, publish
-from kvexp.results.records import RowRecord
-from kvexp.results.store import Store
+from kvexp.results.store.records import RowRecord
+from kvexp.results.store.store import Store
 from kvexp.runner.plan import Cell, meaningful, plan_cells
-from kvexp.runner.source import Source
 from kvexp.runner.tasks import Executor, Job, Task
 from kvexp.runner.worker import LocalExecutor
 

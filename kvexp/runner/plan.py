@@ -9,14 +9,14 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from kvexp.config import ModelSettings, Settings
-from kvexp.data.prompts import PromptStyle
-from kvexp.engine.architecture import Architecture
 from kvexp.errors import KvexpError, MeaninglessCell
+from kvexp.models.architecture import Architecture
+from kvexp.models.prompts import PromptStyle
 from kvexp.presses.budget import Budget
 from kvexp.presses.catalog import bind_press, build_press
 from kvexp.presses.identity import identity
 from kvexp.presses.press import Press
-from kvexp.results.records import CellRecord
+from kvexp.results.store.records import CellRecord
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from kvexp.data.rows import Row
-from kvexp.results.records import Result
+from kvexp.models.source import Source
+from kvexp.results.store.records import Result
 from kvexp.runner.plan import Cell
-from kvexp.runner.source import Source
 
 
 @dataclass(frozen=True, eq=False)

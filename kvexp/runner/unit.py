@@ -5,14 +5,14 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from kvexp.data import metrics
-from kvexp.data.prompts import Prompt, Prompter
 from kvexp.engine.decode import Sequence
-from kvexp.engine.model import Model
-from kvexp.engine.prefill import Passage
+from kvexp.engine.prefill import ContextTokens
+from kvexp.models.model import Model
+from kvexp.models.prompts import Prompt, Prompter
 from kvexp.presses.decoding.base import Eviction
 from kvexp.presses.press import Press
-from kvexp.presses.scoring import Scored
-from kvexp.results.records import Result
+from kvexp.presses.scoring import Prefilled
+from kvexp.results.store.records import Result
 from kvexp.runner.footprint import ContextMap, Footprint
 from kvexp.runner.plan import Cell
 from kvexp.runner.sharing import Place, compress_all
@@ -71,7 +71,7 @@ class Unit:
         """Prefill and compress. Returns sequences, in bundles that enter a batch together, and any failures."""
         began, first = time.perf_counter(), self.requests[0].prompt
         self._tokens = ContextMap(first)
-        passage = Passage(
+        prompt = ContextTokens(
             tokens=first.context.tokens,
             texts=self._tokens.texts,
             n_prefix=first.n_prefix,
@@ -83,7 +83,7 @@ class Unit:
         )
         cells = list(dict.fromkeys(request.cell for request in self.requests))
         baseline = replace(cells[0], press=Press())
-        scored, places = compress_all(model, passage, cells + [baseline] * any(c.settings.fidelity for c in cells))
+        prefilled, places = compress_all(model, prompt, cells + [baseline] * any(c.settings.fidelity for c in cells))
         n_rows = Counter(request.cell for request in self.requests)
         made: dict[tuple, Sequence] = {}
         failures = []
@@ -93,10 +93,10 @@ class Unit:
             if isinstance(place, str) or isinstance(whole, str):
                 failures.append(request.failure(place if isinstance(place, str) else str(whole)))
                 continue
-            sequences = [_sequence(made, scored, request.cell, place, request.prompt)]
+            sequences = [_sequence(made, prefilled, request.cell, place, request.prompt)]
             if request.cell.settings.fidelity:
-                leader = _sequence(made, scored, baseline, whole, request.prompt)
-                sequences.append(_sequence(made, scored, request.cell, place, request.prompt, leader))
+                leader = _sequence(made, prefilled, baseline, whole, request.prompt)
+                sequences.append(_sequence(made, prefilled, request.cell, place, request.prompt, leader))
             seconds = {phase: value / n_rows[request.cell] for phase, value in place.seconds.items()}
             self._waiting[request] = _Waiting(place.footprint, seconds, place.shared.position, sequences)
         self.requests = list(self._waiting)
@@ -158,7 +158,7 @@ class Unit:
 
 def _sequence(
     made: dict[tuple, Sequence],
-    scored: Scored,
+    prefilled: Prefilled,
     cell: Cell,
     place: Place,
     prompt: Prompt,
@@ -167,6 +167,6 @@ def _sequence(
     """Requests that would generate the same tokens get the same sequence."""
     key = place.shared, place.member, prompt.question, prompt.max_new_tokens, cell.press.decoding and cell.key, leader
     if key not in made:
-        evictor = cell.press.start_decoding(scored)
+        evictor = cell.press.start_decoding(prefilled)
         made[key] = Sequence(place.shared, place.member, list(prompt.question), prompt.max_new_tokens, evictor, leader)
     return made[key]

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from kvexp.data.prompts import Prompt, Prompter
 from kvexp.engine import decode
 from kvexp.engine.memory import free_bytes, is_out_of_memory
-from kvexp.engine.model import Model
+from kvexp.models.model import Model
+from kvexp.models.prompts import Prompt, Prompter
+from kvexp.models.source import Source, local_accelerator
 from kvexp.runner.plan import Cell
-from kvexp.runner.source import Source, local_accelerator
 from kvexp.runner.tasks import Job, Outcome
 from kvexp.runner.unit import Request, Unit
 

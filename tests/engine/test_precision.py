@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kvexp.runner.source import local_accelerator
+from kvexp.models.source import local_accelerator
 from tests.support.runs import PRESETS, Lab, make_row, text
 
 ROWS = [make_row(text(1), max_new_tokens=3), make_row(text(260, 1), max_new_tokens=3)]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvexp.engine.model import Model
+from kvexp.models.model import Model
 from tests.support.runs import PRESETS, assert_same, make_row, text
 
 ROWS = [

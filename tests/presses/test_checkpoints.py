@@ -30,7 +30,7 @@ def bind(tiny, needs, monkeypatch):
             raise OSError("404")
         return root / name
 
-    monkeypatch.setattr("kvexp.engine.snapshots._download", download)
+    monkeypatch.setattr("kvexp.models.snapshots._download", download)
     return lambda press, name: Cell.of(settings_for(press)).on(
         tiny.source.settings, replace(tiny.source.architecture, name=name)
     )

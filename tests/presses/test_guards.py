@@ -53,7 +53,7 @@ class CountFollowsDemotion(Allocator):
 
 
 class _OnLayer2(Transform):
-    def apply(self, cache, scored, budget):
+    def apply(self, cache, prefilled, budget):
         return cache.replacing({2: self.alter(cache.layers[2])})
 
 

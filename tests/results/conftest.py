@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from kvexp.results.mlflow_store import connect
-from kvexp.results.store import Store
+from kvexp.results.mlflow.backend import connect
+from kvexp.results.store.store import Store
 
 
 @pytest.fixture(scope="session")

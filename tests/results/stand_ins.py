@@ -4,8 +4,8 @@ import zlib
 
 import numpy as np
 
-from kvexp.results.mlflow_store import connect
-from kvexp.results.records import POSITION_BINS, CellRecord, Result, RowRecord, TokenView, Usage
+from kvexp.results.mlflow.backend import connect
+from kvexp.results.store.records import POSITION_BINS, CellRecord, Result, RowRecord, TokenView, Usage
 
 VERSIONS = {"kvexp": "0.1.0", "torch": "2.13.0"}
 CLASS_TOKENS = np.array([500, 100, 200, 100, 80, 20])

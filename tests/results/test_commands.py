@@ -11,7 +11,7 @@ from rich.console import Console
 
 from kvexp.cli.commands import run_command
 from kvexp.errors import KvexpError
-from kvexp.results.analysis import analyse
+from kvexp.results.analysis.runs import analyse
 from kvexp.results.console import print_runs
 from tests.results.stand_ins import VERSIONS, fill, make_cell, make_result, make_rows, scored
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from kvexp.results.intervals import estimate, paired
+from kvexp.results.analysis.intervals import estimate, paired
 from tests.results.stand_ins import make_rows
 
 TRIALS = 400

@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from kvexp.results.naming import dataset_name, differing, metric_part, run_names
+from kvexp.results.analysis.naming import dataset_name, differing, metric_part, run_names
 from tests.results.stand_ins import make_cell
 
 

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from kvexp.results.publish import publish
-from kvexp.results.store import Store
+from kvexp.results.store.store import Store
 from tests.results.stand_ins import VERSIONS, fill, logged_runs, make_cell, make_result, make_rows, scored
 
 ROOT = Path(__file__).parents[2]
@@ -166,7 +166,8 @@ def test_an_incomplete_run_has_no_score_and_is_completed_in_place(store):
 
 
 @pytest.mark.parametrize(
-    "step", ["mlflow.MlflowClient.log_batch", "mlflow.MlflowClient.set_terminated", "kvexp.results.tracking._log_grid"]
+    "step",
+    ["mlflow.MlflowClient.log_batch", "mlflow.MlflowClient.set_terminated", "kvexp.results.mlflow.tracking._log_grid"],
 )
 def test_publishing_cut_short_is_finished_by_the_next(store, monkeypatch, step):
     def interrupt(*arguments, **options):
@@ -246,7 +247,7 @@ def test_two_commands_publish_into_a_new_folder_at_once(tmp_path):
     script = """
 import sys
 from kvexp.results.publish import publish
-from kvexp.results.store import Store
+from kvexp.results.store.store import Store
 from tests.results.stand_ins import fill, make_cell, make_rows
 with Store(sys.argv[1]) as store:
     sys.exit(publish(store, fill(store, [make_cell("no_press"), make_cell(sys.argv[2])], make_rows())).problem)

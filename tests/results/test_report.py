@@ -8,11 +8,11 @@ import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
 
-from kvexp.results.analysis import analyse
-from kvexp.results.records import TokenView
-from kvexp.results.report import write_report
-from kvexp.results.store import Store
-from kvexp.results.table_formats import to_csv, to_latex, to_markdown
+from kvexp.results.analysis.runs import analyse
+from kvexp.results.report.page import write_report
+from kvexp.results.report.table_formats import to_csv, to_latex, to_markdown
+from kvexp.results.store.records import TokenView
+from kvexp.results.store.store import Store
 from tests.results.stand_ins import fill, make_cell, make_result, make_rows
 
 MARKUP = '</script><!--<img src=x onerror="document.title=1">{{ 1 }}'

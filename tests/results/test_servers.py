@@ -18,7 +18,7 @@ from rich.console import Console
 
 from kvexp.results.console import print_summary
 from kvexp.results.publish import publish
-from kvexp.results.store import Store
+from kvexp.results.store.store import Store
 from tests.results.stand_ins import fill, logged_runs, make_cell, make_rows
 
 ROOT = Path(__file__).parents[2]

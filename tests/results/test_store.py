@@ -10,8 +10,8 @@ import pytest
 
 from kvexp.errors import KvexpError
 from kvexp.results.load import load_predictions, load_runs
-from kvexp.results.records import TokenView
-from kvexp.results.store import Store
+from kvexp.results.store.records import TokenView
+from kvexp.results.store.store import Store
 from tests.results.stand_ins import VERSIONS, fill, make_cell, make_result, make_rows
 
 ROOT = Path(__file__).parents[2]
@@ -88,7 +88,7 @@ def test_identical_rows_share_a_result_and_both_count(tmp_path):
 def test_processes_open_a_new_store_at_once_and_lose_nothing(tmp_path):
     script = """
 import sys
-from kvexp.results.store import Store
+from kvexp.results.store.store import Store
 from tests.results.stand_ins import make_result
 print(flush=True)
 sys.stdin.read()

@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 import psutil
 
 import kvexp
-from kvexp.results.store import Store
+from kvexp.results.store.store import Store
 from tests.support.runs import text
 
 # Knorm's scores. It notes each context that it sees, and misbehaves on those of a length named in the environment.

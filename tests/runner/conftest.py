@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kvexp.runner.source import Source
+from kvexp.models.source import Source
 from tests.runner.commands import Job
 
 
@@ -10,7 +10,7 @@ def job(tmp_path, tiny_folder, monkeypatch):
     job = Job(tmp_path, tiny_folder)
     monkeypatch.setenv("SPY_LOG", str(job.log))
     # Drawing the figures would take most of each test. A job in a process of its own still draws them.
-    monkeypatch.setattr("kvexp.results.report.write_report", lambda *arguments: arguments[-1].write_text("report"))
+    monkeypatch.setattr("kvexp.results.report.page.write_report", lambda *arguments: arguments[-1].write_text("report"))
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # on tensors this small, more only wait for each other
     yield job

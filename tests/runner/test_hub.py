@@ -10,8 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants, hf_api, hf_hub_url
 
-from kvexp.engine import snapshots
 from kvexp.errors import KvexpError
+from kvexp.models import snapshots
 
 COMMIT = "ab" * 20
 

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from kvexp.cli.compose import compose_grid
+from kvexp.models.source import Source
 from kvexp.presses.scorers import SnapKV
 from kvexp.runner import plan
-from kvexp.runner.source import Source
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvexp.results.records import TOKEN_CLASSES
+from kvexp.results.store.records import TOKEN_CLASSES
 from tests.support.naive import Naive
 from tests.support.runs import make_row, mask_of, text
 

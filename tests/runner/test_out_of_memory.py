@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvexp.engine.model import Model
+from kvexp.models.model import Model
 from tests.support.runs import text
 
 

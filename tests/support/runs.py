@@ -11,9 +11,9 @@ from kvexp.cli.compose import compose_grid
 from kvexp.cli.groups import choices
 from kvexp.config import ModelSettings, Settings
 from kvexp.data.rows import Row
+from kvexp.models.source import Source
 from kvexp.presses.press import Press
 from kvexp.runner.plan import Cell
-from kvexp.runner.source import Source
 from kvexp.runner.tasks import Task
 from kvexp.runner.worker import Worker
 

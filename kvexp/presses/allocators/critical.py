@@ -27,7 +27,7 @@ class CriticalKV(Allocator):
         return Allocation(keep, torch.full(scores.shape[:2], count))
 
     def _two_stages(self, scores: Scores, first: int | Tensor, total: int | Tensor) -> Tensor:
-        context = scores.scored.context
+        context = scores.prefilled.context
         effect = context.once(
             CriticalKV, lambda: context.stack([layer.output_norms(1).mean(1) for layer in context.layers])
         )

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvexp.engine.architecture import Architecture
 from kvexp.errors import KvexpError
+from kvexp.models.architecture import Architecture
 from kvexp.presses.allocators.base import Allocation, Allocator
 from kvexp.presses.budget import Budget
 from kvexp.presses.checkpoint import Checkpointed, fitting, from_github, short_name
@@ -73,7 +73,7 @@ class LUKV(Allocator, Checkpointed):
 
     def allocate(self, scores: Scores, budget: Budget) -> Allocation:
         n_tokens = scores.shape[2]
-        tables = (self.weights(layer)["table"].cpu().numpy() for layer in scores.scored.context.layers)
+        tables = (self.weights(layer)["table"].cpu().numpy() for layer in scores.prefilled.context.layers)
         counts = torch.tensor([budget.from_table(table, n_tokens) for table in tables])
         ends = Protected(self.sink, self.window).ranks(n_tokens, budget.floors).to(scores.raw.device)
         protected = scores.protected.maximum(ends)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from kvexp.engine.editor import CacheEditor
-from kvexp.engine.model import Site
+from kvexp.models.model import QKV
 from kvexp.presses.component import Component
 from kvexp.presses.scorers.base import Scorer
-from kvexp.presses.scoring import Scored, as_failure
+from kvexp.presses.scoring import Prefilled, as_failure
 
 
 class DecodingRule(Component):
@@ -23,7 +23,7 @@ class DecodingRule(Component):
         """What to compute with the prefill. Hidden states are gone afterwards."""
         return (self.scorer,) if self.scorer.reads == "hidden" else ()
 
-    def start(self, scored: Scored, structural: Tensor | None, demotion: float) -> "Eviction":
+    def start(self, prefilled: Prefilled, structural: Tensor | None, demotion: float) -> "Eviction":
         """The state of one sequence. `structural` marks the context's tokens."""
         raise NotImplementedError
 
@@ -34,12 +34,12 @@ class Eviction:
 
     floors: Counter[str] = field(default_factory=Counter, init=False)
 
-    def evict(self, sites: list[Site], end: int, cache: CacheEditor) -> None:
+    def evict(self, qkvs: list[QKV], end: int, cache: CacheEditor) -> None:
         """Called after every pass with that pass's inputs, and the next position."""
         raise NotImplementedError
 
-    def after_pass(self, sites: list[Site], end: int, cache: CacheEditor) -> None:
+    def after_pass(self, qkvs: list[QKV], end: int, cache: CacheEditor) -> None:
         try:
-            self.evict(sites, end, cache)
+            self.evict(qkvs, end, cache)
         except Exception as error:
             raise as_failure(error, type(self).__name__) from error

@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kvexp.engine.cache import Pairs
-from kvexp.engine.model import Site
 from kvexp.errors import KvexpError
+from kvexp.models.model import QKV
 from kvexp.presses.allocators.ranked import TopK
 from kvexp.presses.component import Natural, Positive
 from kvexp.presses.decoding.base import Eviction
 from kvexp.presses.decoding.periodic import Decoding, PeriodicEviction
 from kvexp.presses.ranking import priorities, top
 from kvexp.presses.scores import Scores
-from kvexp.presses.scoring import Scored
+from kvexp.presses.scoring import Prefilled
 
 
 class CAM(Decoding):
@@ -32,8 +32,8 @@ class CAM(Decoding):
             raise ValueError("CAM keeps the same tokens in all heads, so its allocator is TopK")
         return self
 
-    def start(self, scored: Scored, structural: Tensor | None, demotion: float) -> Eviction:
-        return MergingEviction(self, self._running(scored, structural, demotion))
+    def start(self, prefilled: Prefilled, structural: Tensor | None, demotion: float) -> Eviction:
+        return MergingEviction(self, self._running(prefilled, structural, demotion))
 
 
 @dataclass(eq=False)
@@ -43,9 +43,9 @@ class MergingEviction(PeriodicEviction):
     queries: list[tuple[dict[int, Tensor], int]] = field(default_factory=list)
     received: dict[int, Tensor] = field(default_factory=dict)  # [head, survivor], attention before that
 
-    def observe(self, sites: list[Site], end: int) -> None:
-        super().observe(sites, end)
-        self.queries.append(({n: sites[n].queries[0, :, :, -1].clone() for n in self.running.blanks}, end - 1))
+    def observe(self, qkvs: list[QKV], end: int) -> None:
+        super().observe(qkvs, end)
+        self.queries.append(({n: qkvs[n].queries[0, :, :, -1].clone() for n in self.running.blanks}, end - 1))
 
     def is_due(self, n_fed: int, end: int, target: int) -> bool:
         """Unlike plain periodic eviction, it goes on counting until there is something to evict."""

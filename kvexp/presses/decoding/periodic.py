@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvexp.engine.cache import Pairs
 from kvexp.engine.editor import CacheEditor
-from kvexp.engine.model import Site
+from kvexp.models.model import QKV
 from kvexp.presses import guards
 from kvexp.presses.allocators.base import Allocator
 from kvexp.presses.allocators.ranked import AdaKV, TopK
@@ -18,7 +18,7 @@ from kvexp.presses.decoding.base import DecodingRule, Eviction
 from kvexp.presses.decoding.scoring import RunningScorer
 from kvexp.presses.scorers.base import refuse_replay
 from kvexp.presses.scores import Scores
-from kvexp.presses.scoring import Scored
+from kvexp.presses.scoring import Prefilled
 from kvexp.presses.selection import select
 
 
@@ -36,11 +36,11 @@ class Decoding(DecodingRule):
             raise ValueError(f"while decoding, the allocator is TopK or AdaKV, not {type(self.allocator).__name__}")
         return self
 
-    def start(self, scored: Scored, structural: Tensor | None, demotion: float) -> Eviction:
-        return PeriodicEviction(self, self._running(scored, structural, demotion))
+    def start(self, prefilled: Prefilled, structural: Tensor | None, demotion: float) -> Eviction:
+        return PeriodicEviction(self, self._running(prefilled, structural, demotion))
 
-    def _running(self, scored: Scored, structural: Tensor | None, demotion: float) -> RunningScorer:
-        return RunningScorer(self.scorer, scored, structural, demotion, self.hidden_states_buffer_size + 1)
+    def _running(self, prefilled: Prefilled, structural: Tensor | None, demotion: float) -> RunningScorer:
+        return RunningScorer(self.scorer, prefilled, structural, demotion, self.hidden_states_buffer_size + 1)
 
 
 @dataclass(eq=False)
@@ -50,11 +50,11 @@ class PeriodicEviction(Eviction):
     passes: int = 0  # since the last compression
     n_evicted: int = 0  # from each head so far, where heads are of equal length
 
-    def evict(self, sites: list[Site], end: int, cache: CacheEditor) -> None:
-        self.observe(sites, end)
+    def evict(self, qkvs: list[QKV], end: int, cache: CacheEditor) -> None:
+        self.observe(qkvs, end)
         ratio = self.rule.target_compression_ratio
         target = self.rule.target_size if ratio is None else Budget(ratio, self.floors).kept(end)
-        if not self.is_due(sites[0].keys.shape[2], end, target):
+        if not self.is_due(qkvs[0].keys.shape[2], end, target):
             return
         if end > target:
             whole = cache.read()
@@ -63,8 +63,8 @@ class PeriodicEviction(Eviction):
             self.n_evicted = end - target
         self.restart()
 
-    def observe(self, sites: list[Site], end: int) -> None:
-        self.running.observe(sites, end)
+    def observe(self, qkvs: list[QKV], end: int) -> None:
+        self.running.observe(qkvs, end)
         self.passes += 1
 
     def is_due(self, n_fed: int, end: int, target: int) -> bool:

@@ -9,12 +9,12 @@ from torch.nn.functional import pad
 
 from kvexp.engine.cache import Pairs
 from kvexp.engine.layer import Layer
-from kvexp.engine.model import Site
 from kvexp.engine.prefill import Context
+from kvexp.models.model import QKV
 from kvexp.presses.guards import check_scores
 from kvexp.presses.scorers.base import Scorer
 from kvexp.presses.scores import Scores
-from kvexp.presses.scoring import Scored
+from kvexp.presses.scoring import Prefilled
 
 
 def blank_layers(context: Context) -> dict[int, Layer]:
@@ -24,11 +24,11 @@ def blank_layers(context: Context) -> dict[int, Layer]:
     return {layer.number: layer for layer in hollow}
 
 
-def pass_layer(blank: Layer, site: Site, end: int) -> Layer:
+def pass_layer(blank: Layer, qkv: QKV, end: int) -> Layer:
     """The tokens of one pass, as if they were all."""
-    pairs = Pairs.whole(site.keys[0], site.values[0], end - site.keys.shape[2])
+    pairs = Pairs.whole(qkv.keys[0], qkv.values[0], end - qkv.keys.shape[2])
     filled = _filled(blank, pairs, end)
-    return replace(filled, queries=site.queries[0], query_positions=filled.positions, hidden=site.hidden[0])
+    return replace(filled, queries=qkv.queries[0], query_positions=filled.positions, hidden=qkv.hidden[0])
 
 
 def _filled(blank: Layer, pairs: Pairs, end: int) -> Layer:
@@ -38,21 +38,23 @@ def _filled(blank: Layer, pairs: Pairs, end: int) -> Layer:
 class RunningScorer:
     """Holds what a scorer reads of the passes so far: their queries or, for hidden states, each token's score."""
 
-    def __init__(self, scorer: Scorer, scored: Scored, structural: Tensor | None, demotion: float, passes: int) -> None:
+    def __init__(
+        self, scorer: Scorer, prefilled: Prefilled, structural: Tensor | None, demotion: float, passes: int
+    ) -> None:
         self.scorer, self.structural, self.demotion = scorer, structural, demotion
-        self.blanks = blank_layers(scored.context)
+        self.blanks = blank_layers(prefilled.context)
         self.recent: deque[tuple[dict[int, Tensor], Tensor]] = deque(maxlen=passes)  # queries by layer, positions
         self.by_origin: dict[int, Tensor] = {}  # [head, position]
         if scorer.reads == "hidden":
-            self.by_origin = dict(zip(self.blanks, scored.values(scorer), strict=True))
+            self.by_origin = dict(zip(self.blanks, prefilled.values(scorer), strict=True))
 
-    def observe(self, sites: list[Site], end: int) -> None:
-        start = end - sites[0].keys.shape[2]
+    def observe(self, qkvs: list[QKV], end: int) -> None:
+        start = end - qkvs[0].keys.shape[2]
         if self.scorer.reads == "queries":
-            queries = {number: sites[number].queries[0].clone() for number in self.blanks}
+            queries = {number: qkvs[number].queries[0].clone() for number in self.blanks}
             self.recent.append((queries, torch.arange(start, end)))
         for number, known in self.by_origin.items():
-            new = pass_layer(self.blanks[number], sites[number], end)
+            new = pass_layer(self.blanks[number], qkvs[number], end)
             # Pairs that a transform appended have no hidden state, and are worth keeping.
             known = pad(known, (0, start - known.shape[1]), value=torch.inf)
             self.by_origin[number] = torch.cat([known, self.scorer.score(new).float().to(known.device)], 1)

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from kvexp.engine.editor import CacheEditor
 from kvexp.engine.layer import Layer
-from kvexp.engine.model import Site
+from kvexp.models.model import QKV
 from kvexp.presses import guards
 from kvexp.presses.component import Natural
 from kvexp.presses.decoding.base import DecodingRule, Eviction
 from kvexp.presses.decoding.scoring import blank_layers, pass_layer
 from kvexp.presses.scorers.base import Protected, Scorer, refuse_replay
-from kvexp.presses.scoring import Scored
+from kvexp.presses.scoring import Prefilled
 from kvexp.presses.structure import scaled
 
 
@@ -39,12 +39,12 @@ class Threshold(DecodingRule):
     def probes(self) -> tuple[Scorer, ...]:
         return (self.scorer,)
 
-    def start(self, scored: Scored, structural: Tensor | None, demotion: float) -> Eviction:
-        scores = scored.values(self.scorer)
+    def start(self, prefilled: Prefilled, structural: Tensor | None, demotion: float) -> Eviction:
+        scores = prefilled.values(self.scorer)
         if structural is not None:
             scores = torch.where(structural, scaled(scores, demotion), scores)
         low = scores[..., -self.sliding_window_size :] < self.threshold
-        return ThresholdEviction(self, blank_layers(scored.context), low, scores.shape[2])
+        return ThresholdEviction(self, blank_layers(prefilled.context), low, scores.shape[2])
 
 
 @dataclass(eq=False)
@@ -54,10 +54,10 @@ class ThresholdEviction(Eviction):
     low: Tensor  # [layer, head, token], for the tokens still in the window
     end: int  # the position after them
 
-    def evict(self, sites: list[Site], end: int, cache: CacheEditor) -> None:
-        layers = (pass_layer(blank, sites[number], end) for number, blank in self.blanks.items())
+    def evict(self, qkvs: list[QKV], end: int, cache: CacheEditor) -> None:
+        layers = (pass_layer(blank, qkvs[number], end) for number, blank in self.blanks.items())
         scores = torch.stack([self.rule.scorer.score(layer).to(self.low.device) for layer in layers])
-        guards.check_scores(scores, (*self.low.shape[:2], sites[0].keys.shape[2]), list(self.blanks))
+        guards.check_scores(scores, (*self.low.shape[:2], qkvs[0].keys.shape[2]), list(self.blanks))
         # Pairs that a transform appended have no score, and stay.
         unscored = self.low.new_zeros(*self.low.shape[:2], end - scores.shape[2] - self.end)
         low = torch.cat([self.low, unscored, scores < self.rule.threshold], 2)

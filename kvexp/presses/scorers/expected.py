@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from kvexp.engine.architecture import Architecture
 from kvexp.engine.layer import Layer
+from kvexp.models.architecture import Architecture
 from kvexp.presses.checkpoint import Checkpointed, fitting, hub_id
 from kvexp.presses.component import Natural, Positive
 from kvexp.presses.scorers.base import Protected, Scorer

@@ -11,11 +11,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from kvexp.engine.architecture import Architecture
 from kvexp.engine.attention import logits
 from kvexp.engine.layer import Layer
 from kvexp.engine.prefill import Context, prefill
 from kvexp.errors import KvexpError, MeaninglessCell
+from kvexp.models.architecture import Architecture
 from kvexp.presses.checkpoint import Checkpointed, fitting, from_github, short_name
 from kvexp.presses.component import Natural, Positive, Share
 from kvexp.presses.scorers.base import ContextScorer, Protected, Scorer
@@ -97,11 +97,11 @@ class DuoAttentionOnTheFly(ContextScorer):
 
     def _calibrate(self, context: Context) -> Tensor:
         """`[layer, head]`"""
-        model, passage = context.model, context.passage
+        model, prompt = context.model, context.prompt
         reaches: list[Tensor] = []
         for text in self.texts:
-            tokens = tuple(passage.encode(passage.start + text))[: model.architecture.max_tokens]
-            sample = replace(passage, tokens=tokens, n_question=0, long=model.architecture.is_long(len(tokens)))
+            tokens = tuple(prompt.encode(prompt.start + text))[: model.architecture.max_tokens]
+            sample = replace(prompt, tokens=tokens, n_question=0, long=model.architecture.is_long(len(tokens)))
             prefill(model, sample, lambda layer: reaches.append(_reach(layer)))
         return context.stack(reaches).unflatten(0, (len(self.texts), -1)).mean(0)
 

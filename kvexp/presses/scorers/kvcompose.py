@@ -8,9 +8,9 @@ from torch import Tensor
 
 from kvexp.engine.attention import Tile
 from kvexp.engine.layer import Layer
-from kvexp.engine.model import Site
 from kvexp.engine.prefill import Context
 from kvexp.engine.replay import attend_with_focus, replay
+from kvexp.models.model import QKV
 from kvexp.presses.scorers.base import ContextScorer
 
 Aggregate = Literal["max", "mean"]
@@ -39,8 +39,8 @@ class KVCompose(ContextScorer):
         """`[layer, head, group, token]`"""
         per_layer = []
 
-        def read(layer: Layer, site: Site) -> Tensor:
-            received = torch.zeros(site.queries.shape[1:4], device=layer.keys.device)
+        def read(layer: Layer, qkv: QKV) -> Tensor:
+            received = torch.zeros(qkv.queries.shape[1:4], device=layer.keys.device)
             per_layer.append(received)
 
             def visit(tile: Tile, factor: Tensor) -> None:
@@ -50,7 +50,7 @@ class KVCompose(ContextScorer):
                 else:
                     so_far += weights.sum(2) / layer.n_tokens
 
-            return attend_with_focus(layer, site, range(layer.n_tokens), 0, visit)
+            return attend_with_focus(layer, qkv, range(layer.n_tokens), 0, visit)
 
-        replay(context, context.passage.tokens, read)
+        replay(context, context.prompt.tokens, read)
         return context.stack(per_layer)

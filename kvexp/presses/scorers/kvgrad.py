@@ -6,11 +6,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from kvexp.engine.architecture import Architecture
 from kvexp.engine.gradients import replay_with_gradients
 from kvexp.engine.prefill import Context
 from kvexp.engine.replay import attend_near
 from kvexp.errors import KvexpError
+from kvexp.models.architecture import Architecture
 from kvexp.presses.component import Natural, Positive
 from kvexp.presses.scorers.base import ContextScorer, Protected
 from kvexp.presses.scorers.kvzip import Peaks, chunk_replays
@@ -32,12 +32,12 @@ class KVgrad(ContextScorer):
 
     def score_context(self, context: Context, peers: Sequence[ContextScorer]) -> Tensor:
         scores = torch.zeros(context.shape, device=context.model.device)
-        for chunk, tokens in chunk_replays(context.passage, self.chunk_size):
+        for chunk, tokens in chunk_replays(context.prompt, self.chunk_size):
             replayed = replay_with_gradients(context, tokens)
             for row, layer in enumerate(context.layers):
-                site, sensitivity = replayed[layer.number]
-                peaks = Peaks(site, chunk, [sensitivity])
-                attend_near(layer, site, chunk, self.n_sink, peaks.visit)
+                qkv, sensitivity = replayed[layer.number]
+                peaks = Peaks(qkv, chunk, [sensitivity])
+                attend_near(layer, qkv, chunk, self.n_sink, peaks.visit)
                 effect = peaks.values[0] * layer.span(chunk.start, chunk.stop).output_norms(2)
                 scores[row, :, chunk.start : chunk.stop] = effect.amax(1)
         return scores

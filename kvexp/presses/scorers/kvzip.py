@@ -7,9 +7,9 @@ from torch import Tensor
 
 from kvexp.engine.attention import Tile
 from kvexp.engine.layer import Layer
-from kvexp.engine.model import Site
-from kvexp.engine.prefill import Context, Passage
+from kvexp.engine.prefill import Context, ContextTokens
 from kvexp.engine.replay import attend_with_focus, replay
+from kvexp.models.model import QKV
 from kvexp.presses.component import Natural, Positive
 from kvexp.presses.scorers.base import ContextScorer, Protected
 
@@ -19,15 +19,15 @@ LATER_PROMPT = "\n\nRepeat the part of the previous context exactly, starting wi
 OVERLAP = 8  # tokens of the chunk before that a later prompt quotes
 
 
-def chunk_replays(passage: Passage, chunk_size: int) -> Iterator[tuple[range, list[int]]]:
+def chunk_replays(prompt: ContextTokens, chunk_size: int) -> Iterator[tuple[range, list[int]]]:
     """Each chunk's positions, and the tokens that ask for it and repeat it."""
-    tokens, suffix = passage.tokens, passage.encode(passage.suffix)
-    for start in range(passage.n_prefix, len(tokens), chunk_size):
+    tokens, suffix = prompt.tokens, prompt.encode(prompt.suffix)
+    for start in range(prompt.n_prefix, len(tokens), chunk_size):
         chunk = range(start, min(start + chunk_size, len(tokens)))
-        if start == passage.n_prefix:
-            prompt = passage.encode(FIRST_PROMPT)
+        if start == prompt.n_prefix:
+            prompt = prompt.encode(FIRST_PROMPT)
         else:
-            prompt = [*passage.encode(LATER_PROMPT), *tokens[start - min(OVERLAP, chunk_size) : start]]
+            prompt = [*prompt.encode(LATER_PROMPT), *tokens[start - min(OVERLAP, chunk_size) : start]]
         yield chunk, [*prompt, *suffix, *tokens[chunk.start : chunk.stop]]
 
 
@@ -37,10 +37,10 @@ class Peaks:
     An emphasis `[query]` multiplies each query's weights first; None leaves them as they are.
     """
 
-    def __init__(self, site: Site, chunk: range, emphases: Sequence[Tensor | None]) -> None:
+    def __init__(self, qkv: QKV, chunk: range, emphases: Sequence[Tensor | None]) -> None:
         self.emphases = emphases
         # [emphasis, head, group, chunk token]
-        self.values = torch.zeros(len(emphases), *site.queries.shape[1:3], len(chunk), device=site.keys.device)
+        self.values = torch.zeros(len(emphases), *qkv.queries.shape[1:3], len(chunk), device=qkv.keys.device)
 
     def visit(self, tile: Tile, factor: Tensor) -> None:
         for number, (emphasis, peak) in enumerate(zip(self.emphases, self.values[:, tile.heads], strict=True)):
@@ -70,12 +70,12 @@ class KVzip(ContextScorer):
     def _replay(self, context: Context, forms: Sequence["KVzip"]) -> Tensor:
         plus = [form.kvzip_plus_normalization for form in forms]
         scores = torch.zeros(len(forms), *context.shape, device=context.model.device)
-        for chunk, tokens in chunk_replays(context.passage, self.chunk_size):
+        for chunk, tokens in chunk_replays(context.prompt, self.chunk_size):
 
-            def read(layer: Layer, site: Site, chunk: range = chunk) -> Tensor:
-                emphases = [1 / site.hidden[0].float().norm(dim=-1) if wanted else None for wanted in plus]
-                peaks = Peaks(site, chunk, emphases)
-                output = attend_with_focus(layer, site, chunk, self.n_sink, peaks.visit)
+            def read(layer: Layer, qkv: QKV, chunk: range = chunk) -> Tensor:
+                emphases = [1 / qkv.hidden[0].float().norm(dim=-1) if wanted else None for wanted in plus]
+                peaks = Peaks(qkv, chunk, emphases)
+                output = attend_with_focus(layer, qkv, chunk, self.n_sink, peaks.visit)
                 if plus[-1]:
                     peaks.values[-1] *= layer.span(chunk.start, chunk.stop).output_norms(2)
                 scores[:, context.layers.index(layer), :, chunk.start : chunk.stop] = peaks.values.amax(2)

@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import gelu, linear, rms_norm
 
-from kvexp.engine.architecture import Architecture
 from kvexp.engine.layer import Layer
 from kvexp.errors import KvexpError
+from kvexp.models.architecture import Architecture
 from kvexp.presses.budget import recent_window
 from kvexp.presses.checkpoint import Checkpointed, fitting, short_name
 from kvexp.presses.component import Natural, Share

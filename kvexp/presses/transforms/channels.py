@@ -10,7 +10,7 @@ from kvexp.presses.budget import Budget
 from kvexp.presses.component import Positive, Share
 from kvexp.presses.ranking import priorities, top
 from kvexp.presses.scorers.base import Scorer
-from kvexp.presses.scoring import Scored
+from kvexp.presses.scoring import Prefilled
 from kvexp.presses.transforms.base import Transform
 
 
@@ -39,17 +39,17 @@ class ThinK(Transform):
     def probes(self) -> tuple[Scorer, ...]:
         return (QueryEnergy(window_size=self.window_size),)
 
-    def apply(self, cache: Cache, scored: Scored, budget: Budget) -> Cache:
-        architecture = scored.context.model.architecture
+    def apply(self, cache: Cache, prefilled: Prefilled, budget: Budget) -> Cache:
+        architecture = prefilled.context.model.architecture
         count = budget.unless(self.key_channel_compression_ratio).kept_after_eviction(architecture.head_dim)
         layers = {}
-        for number, energy in zip(architecture.compressible, scored.values(*self.probes()), strict=True):
+        for number, energy in zip(architecture.compressible, prefilled.values(*self.probes()), strict=True):
             pairs = cache.layers[number].compacted()
             worth = (pairs.keys.float().square() * pairs.keep[..., None]).sum(1) * energy.to(pairs.keys.device)
             layers[number] = replace(pairs, keys=pairs.keys * top(priorities(worth[None])[0], count)[:, None])
         return cache.replacing(layers)
 
-    def pair_share(self, scored: Scored, budget: Budget) -> float:
-        head_dim = scored.context.model.architecture.head_dim
+    def pair_share(self, prefilled: Prefilled, budget: Budget) -> float:
+        head_dim = prefilled.context.model.architecture.head_dim
         count = Budget(budget.ratio).unless(self.key_channel_compression_ratio).kept_after_eviction(head_dim)
         return (count + head_dim) / (2 * head_dim)

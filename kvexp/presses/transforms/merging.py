@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from kvexp.engine.cache import Cache, Pairs
-from kvexp.engine.linear import product
+from kvexp.models.linear import product
 from kvexp.presses.budget import Budget
 from kvexp.presses.component import Share
-from kvexp.presses.scoring import Scored
+from kvexp.presses.scoring import Prefilled
 from kvexp.presses.transforms.base import Transform
 
 EVICTED_AT_ONCE = 1024  # keeps memory linear in the context
@@ -23,8 +23,8 @@ class Merging(Transform):
     similarity_threshold: Share = 0.0
     merge_fraction: float = Field(1.0, gt=0, le=1)
 
-    def apply(self, cache: Cache, scored: Scored, budget: Budget) -> Cache:
-        numbers = scored.context.model.architecture.compressible
+    def apply(self, cache: Cache, prefilled: Prefilled, budget: Budget) -> Cache:
+        numbers = prefilled.context.model.architecture.compressible
         return cache.replacing({number: self._merge(cache.layers[number]) for number in numbers})
 
     def _merge(self, pairs: Pairs) -> Pairs:

@@ -6,7 +6,7 @@ import torch
 
 from kvexp.engine.cache import Cache, Pairs
 from kvexp.presses.budget import Budget
-from kvexp.presses.scoring import Scored
+from kvexp.presses.scoring import Prefilled
 from kvexp.presses.transforms.base import Transform
 
 
@@ -19,14 +19,14 @@ class KeyRerotation(Transform):
 
     rerotate_keys: bool = True
 
-    def apply(self, cache: Cache, scored: Scored, budget: Budget) -> Cache:
+    def apply(self, cache: Cache, prefilled: Prefilled, budget: Budget) -> Cache:
         def close_up(pairs: Pairs) -> Pairs:
             slots = torch.arange(pairs.keep.shape[1], device=pairs.keep.device)
             positions = cache.position - pairs.keep.sum(1, keepdim=True) + slots
-            keys = scored.context.model.rope(cache.long).shift(pairs.keys, positions - pairs.positions)
+            keys = prefilled.context.model.rope(cache.long).shift(pairs.keys, positions - pairs.positions)
             return replace(pairs, keys=keys.to(pairs.keys.dtype), positions=positions)
 
         if not self.rerotate_keys:
             return cache
-        numbers = scored.context.model.architecture.compressible
+        numbers = prefilled.context.model.architecture.compressible
         return cache.replacing({number: close_up(cache.layers[number].compacted()) for number in numbers})

@@ -8,15 +8,15 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kvexp.engine.architecture import Architecture
 from kvexp.engine.cache import Cache
-from kvexp.engine.model import Model
 from kvexp.engine.prefill import Context
 from kvexp.engine.replay import replay
 from kvexp.errors import KvexpError
+from kvexp.models.architecture import Architecture
+from kvexp.models.model import Model
 from kvexp.presses.budget import Budget
 from kvexp.presses.checkpoint import Checkpointed, fitting, short_name
-from kvexp.presses.scoring import Scored
+from kvexp.presses.scoring import Prefilled
 from kvexp.presses.transforms.base import Transform
 
 
@@ -48,13 +48,13 @@ class RestoreKV(Transform, Checkpointed):
         tensors = load_file(folder / "restore_embeddings.safetensors")
         return fitting(tensors, {"restore_embeddings": (len(tensors["restore_embeddings"]), architecture.width)})
 
-    def appends(self, scored: Scored) -> int:
-        return len(self._load(scored.context.model)[1])
+    def appends(self, prefilled: Prefilled) -> int:
+        return len(self._load(prefilled.context.model)[1])
 
-    def apply(self, cache: Cache, scored: Scored, budget: Budget) -> Cache:
-        context = scored.context
+    def apply(self, cache: Cache, prefilled: Prefilled, budget: Budget) -> Cache:
+        context = prefilled.context
         restored = context.once((RestoreKV, self.checkpoint), lambda: self._restore(context))
-        extra = 0, self.appends(scored)
+        extra = 0, self.appends(prefilled)
         return restored.replacing(
             {
                 number: restored.layers[number].masked(pad(cache.layers[number].keep, extra, value=True))

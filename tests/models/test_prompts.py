@@ -1,8 +1,8 @@
 import pytest
 from tokenizers import Tokenizer
 
-from kvexp.data.prompts import Prompter, PromptStyle
 from kvexp.errors import KvexpError
+from kvexp.models.prompts import Prompter, PromptStyle
 from tests.support.models import byte_tokenizer
 from tests.support.runs import make_row
 

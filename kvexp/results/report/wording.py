@@ -1,6 +1,6 @@
 """Numbers as the terminal, the report and the exported tables write them."""
 
-from kvexp.results.intervals import Estimate
+from kvexp.results.analysis.intervals import Estimate
 
 BOUND_MARK = "†"
 BOUND_LEGEND = "A conservative bound: too few rows or too little variation for a bootstrap."

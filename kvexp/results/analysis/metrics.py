@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from kvexp.results.analysis import Analysis
-from kvexp.results.intervals import Estimate, Estimates
-from kvexp.results.naming import metric_part
-from kvexp.results.records import SHARED_PHASES, TOKEN_CLASSES
-from kvexp.results.summary import Summary, total_usage
+from kvexp.results.analysis.intervals import Estimate, Estimates
+from kvexp.results.analysis.naming import metric_part
+from kvexp.results.analysis.runs import Analysis
+from kvexp.results.analysis.summary import Summary, total_usage
+from kvexp.results.store.records import SHARED_PHASES, TOKEN_CLASSES
 
 
 def scalars(analysis: Analysis) -> dict[str, float]:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
-from kvexp.results.records import CellRecord
-from kvexp.results.store import digest
+from kvexp.results.store.records import CellRecord
+from kvexp.results.store.store import digest
 
 DEMOTION = "press.structure_demotion"
 _OPERATIONAL = ("output_dir", "recompute", "batch_size", "executor", "experiment_name")

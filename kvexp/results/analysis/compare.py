@@ -4,9 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 from kvexp.errors import KvexpError
-from kvexp.results.intervals import Estimate, Estimates, estimate, paired
-from kvexp.results.naming import run_names
-from kvexp.results.store import Run, Store
+from kvexp.results.analysis.intervals import Estimate, Estimates, estimate, paired
+from kvexp.results.analysis.naming import run_names
+from kvexp.results.store.store import Run, Store
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
-from kvexp.results.intervals import Estimates, paired
-from kvexp.results.naming import run_names
-from kvexp.results.store import Progress, Run, Store, digest, run_id
-from kvexp.results.summary import SUMMARY_VERSION, Summary, summarise
+from kvexp.results.analysis.intervals import Estimates, paired
+from kvexp.results.analysis.naming import run_names
+from kvexp.results.analysis.summary import SUMMARY_VERSION, Summary, summarise
+from kvexp.results.store.store import Progress, Run, Store, digest, run_id
 
 
 @dataclass(frozen=True, kw_only=True)

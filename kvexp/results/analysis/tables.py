@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kvexp.results.analysis import Analysis
-from kvexp.results.intervals import Estimates
-from kvexp.results.metrics import scalars
-from kvexp.results.naming import differing, metric_part, settings
-from kvexp.results.records import TOKEN_CLASSES
-from kvexp.results.summary import Summary, total_usage
+from kvexp.results.analysis.intervals import Estimates
+from kvexp.results.analysis.metrics import scalars
+from kvexp.results.analysis.naming import differing, metric_part, settings
+from kvexp.results.analysis.runs import Analysis
+from kvexp.results.analysis.summary import Summary, total_usage
+from kvexp.results.store.records import TOKEN_CLASSES
 
 Line = dict[str, Any]
 _ALWAYS = ("score/mean", "score/mean_low", "score/mean_high", "ratio/achieved", "guards/floor_activations")

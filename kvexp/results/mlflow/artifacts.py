@@ -7,9 +7,9 @@ from typing import Any
 import orjson
 import yaml
 
-from kvexp.results.analysis import Analysis
-from kvexp.results.records import Result, RowRecord
-from kvexp.results.store import Grid, Store
+from kvexp.results.analysis.runs import Analysis
+from kvexp.results.store.records import Result, RowRecord
+from kvexp.results.store.store import Grid, Store
 
 PREDICTIONS_TABLE = "predictions_table.json"
 _TABLE_COLUMNS = ("task", "prediction", "answers", "score", "question", "row")  # the UI opens with the first four
@@ -43,9 +43,9 @@ def write_artifacts(store: Store, grid: Grid, analysis: Analysis, folder: Path) 
     (folder / "config.yaml").write_text(config, encoding="utf-8")
     (folder / "versions.json").write_text(json.dumps(grid.versions, indent=2))
     if analysis.summary:
-        from kvexp.results.figures import budget_histogram
-        from kvexp.results.table_formats import to_csv
-        from kvexp.results.tables import classes_by_layer, classes_by_task, task_scores
+        from kvexp.results.analysis.tables import classes_by_layer, classes_by_task, task_scores
+        from kvexp.results.report.figures import budget_histogram
+        from kvexp.results.report.table_formats import to_csv
 
         (folder / "budget.png").write_bytes(budget_histogram(analysis.name, analysis.summary))
         for name, build in (

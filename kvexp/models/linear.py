@@ -3,10 +3,22 @@
 torch's default goes to MKL, which repacks the weights on every call and leaves AVX-512 unused on AMD processors.
 """
 
+import ctypes
+import platform
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def reuse_freed_memory() -> None:
+    """Left alone, glibc gives each layer's temporaries back to the system, and faulting them in again is slow."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**29)
 
 
 def has_onednn(x: Tensor) -> bool:

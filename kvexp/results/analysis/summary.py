@@ -5,9 +5,9 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from kvexp.results.intervals import Estimate, Estimates, estimate
-from kvexp.results.records import RowRecord
-from kvexp.results.store import Run, Store
+from kvexp.results.analysis.intervals import Estimate, Estimates, estimate
+from kvexp.results.store.records import RowRecord
+from kvexp.results.store.store import Run, Store
 
 # Raise this when a summary or an interval is computed differently, so that stored ones are made again.
 SUMMARY_VERSION = 1

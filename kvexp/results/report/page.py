@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from kvexp.results import wording
-from kvexp.results.analysis import Analysis
-from kvexp.results.figures import against_ratio, heat_map
-from kvexp.results.metrics import curves, scalars
-from kvexp.results.naming import dataset_name, differing, settings
-from kvexp.results.paper_tables import write_tables
-from kvexp.results.records import POSITION_BINS, SHARED_PHASES, TOKEN_CLASSES
-from kvexp.results.store import Grid, Store
-from kvexp.results.summary import Summary, total_usage
-from kvexp.results.viewer import viewer_data
+from kvexp.results.analysis.metrics import curves, scalars
+from kvexp.results.analysis.naming import dataset_name, differing, settings
+from kvexp.results.analysis.runs import Analysis
+from kvexp.results.analysis.summary import Summary, total_usage
+from kvexp.results.report import wording
+from kvexp.results.report.figures import against_ratio, heat_map
+from kvexp.results.report.paper_tables import write_tables
+from kvexp.results.report.viewer import viewer_data
+from kvexp.results.store.records import POSITION_BINS, SHARED_PHASES, TOKEN_CLASSES
+from kvexp.results.store.store import Grid, Store
 
 _MAP_COLOURS = "RdBu"
 _NOT_IN_TITLES = ("budget", "model.name", "model.revision", "dataset.name", "dataset.tasks", "dataset.length")

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from kvexp.config import ModelSettings
-from kvexp.data.prompts import Prompter
-from kvexp.engine.architecture import check_family, describe
-from kvexp.engine.model import Model
-from kvexp.engine.snapshots import fetch
 from kvexp.errors import KvexpError
+from kvexp.models.architecture import check_family, describe
+from kvexp.models.model import Model
+from kvexp.models.prompts import Prompter
+from kvexp.models.snapshots import fetch
 
 SMALL_FILES = ("*config.json", "tokenizer*", "vocab.json", "merges.txt", "*tokens*.json", "chat_template.*")
 WEIGHT_FILES = ("*.safetensors", "*.bin", "*.index.json")

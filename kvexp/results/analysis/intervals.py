@@ -5,7 +5,7 @@ from typing import Literal, TypedDict
 
 import numpy as np
 
-from kvexp.results.records import RowRecord
+from kvexp.results.store.records import RowRecord
 
 TAIL = 0.025
 RESAMPLES = 4000

@@ -16,7 +16,7 @@ from urllib.parse import quote
 from filelock import FileLock
 
 from kvexp.errors import KvexpError
-from kvexp.results.database import writing_to
+from kvexp.results.store.database import writing_to
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvexp.errors import KvexpError
 
-# A family belongs here once `tests/engine/test_families.py` shows that it gives the stock model's logits.
+# A family belongs here once `tests/models/test_families.py` shows that it gives the stock model's logits.
 FAMILIES = ("gemma2", "gemma3", "gemma3_text", "llama", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe")
 # These apply `sliding_window` to every layer, whatever `layer_types` says.
 _UNIFORM_WINDOW = ("mistral", "phi3", "qwen3_moe")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from kvexp.results.records import Result, TokenView, Usage
+from kvexp.results.store.records import Result, TokenView, Usage
 
 
 def to_json(value: Any) -> str:

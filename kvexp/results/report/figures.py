@@ -17,9 +17,9 @@ from matplotlib.image import imsave
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import offset_copy
 
-from kvexp.results.analysis import Analysis
-from kvexp.results.intervals import Estimate
-from kvexp.results.summary import Summary
+from kvexp.results.analysis.intervals import Estimate
+from kvexp.results.analysis.runs import Analysis
+from kvexp.results.analysis.summary import Summary
 
 _STYLE: Any = {
     "text.parse_math": False,  # names come from the user, and a dollar sign in one is not mathematics

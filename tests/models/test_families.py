@@ -8,7 +8,7 @@ from transformers import AutoConfig
 
 from kvexp.config import ModelSettings
 from kvexp.errors import KvexpError
-from kvexp.runner.source import Source
+from kvexp.models.source import Source
 from tests.support.models import SHAPE, save_model
 from tests.support.naive import Naive
 from tests.support.runs import Lab, make_row, mask_of, text
@@ -110,12 +110,12 @@ def test_scorers_see_the_stock_attention_weights(family):
 
 def test_unrotating_gives_the_same_vector_at_any_position(family):
     """In the first layer, a token's key before RoPE does not depend on where it stands."""
-    from kvexp.engine.prefill import Passage, prefill
+    from kvexp.engine.prefill import ContextTokens, prefill
 
     lab, _ = family
     rope = lab.model.rope()
     first = lab.model.architecture.compressible[0]
-    context = prefill(lab.model, Passage(tokens=(7,) * 20, texts=(), encode=list), lambda layer: None)
+    context = prefill(lab.model, ContextTokens(tokens=(7,) * 20, texts=(), encode=list), lambda layer: None)
     layer = context.layers[0]
     if first == 0:
         torch.testing.assert_close(layer.unrotated_keys(), layer.unrotated_keys()[:, :1].expand_as(layer.keys))

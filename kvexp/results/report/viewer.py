@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kvexp.results.analysis import Analysis
-from kvexp.results.records import RowRecord
-from kvexp.results.store import Store
+from kvexp.results.analysis.runs import Analysis
+from kvexp.results.store.records import RowRecord
+from kvexp.results.store.store import Store
 
 MAX_ROWS = 6
 # These keep the page quick to open: it shows the start of a context that is longer.

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvexp.errors import KvexpError
-from kvexp.results import metrics
-from kvexp.results.analysis import Analysis
-from kvexp.results.artifacts import PREDICTIONS_TABLE, write_artifacts
-from kvexp.results.mlflow_store import (
+from kvexp.results.analysis import metrics
+from kvexp.results.analysis.naming import dataset_name, settings
+from kvexp.results.analysis.runs import Analysis
+from kvexp.results.mlflow.artifacts import PREDICTIONS_TABLE, write_artifacts
+from kvexp.results.mlflow.backend import (
     LOCAL_TAG,
     artifact_root,
     connect,
@@ -21,9 +22,8 @@ from kvexp.results.mlflow_store import (
     server_uri,
     without_credentials,
 )
-from kvexp.results.mlflow_view import VIEW_TAG, run_colour, runs_page, saved_view
-from kvexp.results.naming import dataset_name, settings
-from kvexp.results.store import Grid, Store
+from kvexp.results.mlflow.view import VIEW_TAG, run_colour, runs_page, saved_view
+from kvexp.results.store.store import Grid, Store
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from kvexp.results import tables
-from kvexp.results.analysis import Analysis
-from kvexp.results.compare import Comparison
-from kvexp.results.intervals import Estimates
-from kvexp.results.metrics import scalars
-from kvexp.results.records import TOKEN_CLASSES
-from kvexp.results.table_formats import to_csv, to_latex, to_markdown
-from kvexp.results.wording import BOUND_LEGEND, BOUND_MARK, number, with_interval
+from kvexp.results.analysis import tables
+from kvexp.results.analysis.compare import Comparison
+from kvexp.results.analysis.intervals import Estimates
+from kvexp.results.analysis.metrics import scalars
+from kvexp.results.analysis.runs import Analysis
+from kvexp.results.report.table_formats import to_csv, to_latex, to_markdown
+from kvexp.results.report.wording import BOUND_LEGEND, BOUND_MARK, number, with_interval
+from kvexp.results.store.records import TOKEN_CLASSES
 
 
 def write_tables(analyses: Sequence[Analysis], folder: Path) -> None:

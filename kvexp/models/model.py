@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kvexp.engine.architecture import Architecture
-from kvexp.engine.linear import pack_linears
-from kvexp.engine.memory import reuse_freed_memory
-from kvexp.engine.rope import Rope
+from kvexp.models.architecture import Architecture
+from kvexp.models.linear import pack_linears, reuse_freed_memory
+from kvexp.models.rope import Rope
 
 
-class Site(NamedTuple):
+class QKV(NamedTuple):
     """One layer's attention inputs, after QK-norm and RoPE."""
 
     number: int
@@ -27,7 +26,7 @@ class Site(NamedTuple):
 
 
 # Returns the attention output, shaped as the queries, or None to end the pass there.
-Attention = Callable[[Site], Tensor | None]
+Attention = Callable[[QKV], Tensor | None]
 
 
 @dataclass
@@ -46,7 +45,7 @@ def _note_hidden(module: nn.Module, args: tuple, kwargs: dict) -> None:
 
 def _seam(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, kvexp: _Pass, **_: Any) -> Any:
     queries = query.unflatten(1, (key.shape[1], -1))
-    output = kvexp.attention(Site(module.layer_idx, queries, key, value, kvexp.hidden))
+    output = kvexp.attention(QKV(module.layer_idx, queries, key, value, kvexp.hidden))
     if output is None:
         raise _EndOfPass
     return output.flatten(1, 2).transpose(1, 2), None

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from kvexp.errors import KvexpError
-from kvexp.results.codec import decode, encode
-from kvexp.results.database import Database, writing_to
-from kvexp.results.records import CellRecord, Result, RowRecord
+from kvexp.results.store.codec import decode, encode
+from kvexp.results.store.database import Database, writing_to
+from kvexp.results.store.records import CellRecord, Result, RowRecord
 
 STORE_FILE = "results.db"
 _ROWS_PER_READ = 200  # bounds both memory and the time that a writer waits

@@ -1,0 +1,1 @@
+"""Answers, scores and grids, in one SQLite file."""
