@@ -15,6 +15,8 @@ class Task:
     cell_key: str
     row: Row
     view: bool = False  # keep the context token by token, for the report
+    sample: int = 0
+    partial: tuple[int, ...] = ()  # the start of the answer, from an earlier `Outcome`
 
 
 Job = list[Task]  # all on one context, so that they share its prefill
@@ -22,10 +24,18 @@ Job = list[Task]  # all on one context, so that they share its prefill
 
 @dataclass(frozen=True)
 class Outcome:
+    """With neither a result nor an error, it reports progress: `partial` is the answer so far."""
+
     cell_key: str
     row_key: str
     result: Result | None
     error: str | None = None
+    sample: int = 0
+    partial: tuple[int, ...] = ()
+
+    @property
+    def is_final(self) -> bool:
+        return not self.partial
 
 
 class Executor(Protocol):
@@ -33,6 +43,6 @@ class Executor(Protocol):
         """The best device where the work will run: cuda, mps or cpu."""
 
     def run(self, source: Source, cells: Sequence[Cell], jobs: Iterator[Job]) -> Iterator[list[Outcome]]:
-        """One outcome for every task, as soon as it is known."""
+        """One final outcome for every task, as soon as it is known."""
 
     def close(self) -> None: ...
