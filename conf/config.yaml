@@ -4,17 +4,26 @@ defaults:
   - demotion: none  # gives every press the keys structure_demotion and structure_min_repeats
   - press: kvzip
   - dataset: synthetic
+  - sampling: greedy
   - executor: local
   - experiment: null
 
 ratio: 0.5  # the fraction of the cache removed
 budget: null  # instead of ratio: pairs kept per head, on average
 query_aware: false  # compress the question with the context
+prefill_chunk: null  # evict after every so many tokens of the prefill
 max_new_tokens: null  # null: each row's own
 truncate: null  # right or middle: cut rows that exceed the window, instead of refusing them
 max_context_tokens: null  # a lower limit than the model's window
 seed: 0
 
+samples: 1  # answers for each row
+thinking: false  # the chat template's switch
+system: null  # the system prompt
+history: reference  # or model: whose answers to earlier turns a later turn sees
+
+reference: null  # the press that every other is paired with, at each ratio
+margin: 5  # points of score that the largest safe ratio may lose
 fidelity: false  # KL divergence and top-1 agreement with the uncompressed model
 save_masks: false
 

@@ -3,18 +3,22 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from kvexp.data.settings import parse_dataset
-from kvexp.errors import KvexpError, invalid_settings
-
-Count = Annotated[int, Field(ge=1, strict=True)]
+_PACKAGE = Path(__file__).resolve().parent
+# The built-in presets. A wheel has them inside the package, a checkout beside it.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+MAX_SAMPLES = 4096
 
 
 def _not_a_flag(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("must be a number")
     return value
+
+
+Count = Annotated[int, Field(ge=1, strict=True)]
+Number = Annotated[float, BeforeValidator(_not_a_flag)]
 
 
 class _Checked(BaseModel):
@@ -28,6 +32,7 @@ class ModelSettings(_Checked):
     device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
     device_map: Literal["auto", "balanced", "sequential"] | None = None
     chat_template: bool = True
+    check: bool = True
     config: dict[str, Any] = {}
 
 
@@ -38,6 +43,12 @@ class PressSettings(_Checked):
 
     structure_demotion: float = Field(0.0, ge=0, lt=1)
     structure_min_repeats: Count = 4
+
+
+class SamplingSettings(_Checked):
+    temperature: Number = Field(0.0, ge=0)  # 0 is greedy
+    top_p: Number = Field(1.0, gt=0, le=1)
+    top_k: Count | None = None
 
 
 class ExecutorSettings(_Checked):
@@ -53,15 +64,23 @@ class Settings(_Checked):
     press: PressSettings
     dataset: Any
     executor: ExecutorSettings = ExecutorSettings()
-    ratio: Annotated[float, BeforeValidator(_not_a_flag)] | None = 0.5
+    ratio: Number | None = 0.5
     budget: Count | None = None
     query_aware: bool = False
+    prefill_chunk: Count | None = None
+    sampling: SamplingSettings = SamplingSettings()
+    samples: Count = Field(1, le=MAX_SAMPLES)
+    thinking: bool = False
+    system: str | None = None
+    history: Literal["reference", "model"] = "reference"
     max_new_tokens: Count | None = None
     truncate: Literal["right", "middle"] | None = None
     max_context_tokens: Count | None = None
-    seed: int = Field(0, ge=0)
+    seed: int = Field(0, ge=0, lt=2**63, strict=True)
     fidelity: bool = False
     save_masks: bool = False
+    reference: str | None = Field(None, min_length=1)
+    margin: Number = Field(5.0, gt=0, lt=100)
     output_dir: Path = Path("outputs")
     experiment_name: str = Field("kvexp", min_length=1)
     recompute: bool = False
@@ -74,23 +93,13 @@ class Settings(_Checked):
             raise ValueError("must be from 0 to 1: it is the fraction of the cache removed")
         return ratio
 
+    @field_validator("sampling")
+    @classmethod
+    def _greedy_is_one_cell(cls, sampling: SamplingSettings) -> SamplingSettings:
+        return sampling if sampling.temperature else SamplingSettings()  # no filter changes the likeliest token
+
     @model_validator(mode="after")
     def _has_budget(self) -> Self:
         if self.ratio is None and self.budget is None:
             raise ValueError("set ratio or budget")
         return self
-
-
-def parse_settings(config: dict[str, Any], press_name: str | None) -> Settings:
-    """Check one composed configuration."""
-    for group in ("model", "press", "dataset", "executor"):
-        if not isinstance(config.get(group), dict) or (group == "press" and press_name is None):
-            raise KvexpError(f"{group} must name a preset. See python -m kvexp --help")
-    given = {key: value for key, value in config.items() if key != "demotion"}  # the press has its values by now
-    given |= {"press_name": press_name, "dataset": parse_dataset(config["dataset"])}
-    if given.get("budget") is not None:
-        given["ratio"] = None
-    try:
-        return Settings.model_validate(given)
-    except ValidationError as error:
-        raise invalid_settings(error) from None

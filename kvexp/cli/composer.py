@@ -17,10 +17,12 @@ from hydra.core.utils import setup_globals
 from hydra.errors import ConfigCompositionException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
+from pydantic import ValidationError
 
-from kvexp.cli.groups import CONF, GROUPS
-from kvexp.config import Settings, parse_settings
-from kvexp.errors import KvexpError
+from kvexp.cli.groups import GROUPS
+from kvexp.config import CONF, Settings
+from kvexp.data.settings import parse_dataset
+from kvexp.errors import KvexpError, invalid_settings
 
 
 class NeedsHydra(KvexpError):
@@ -83,8 +85,19 @@ class Composer:
 
 
 def settings_of(config: DictConfig, press_name: str | None) -> Settings:
-    plain: Any = OmegaConf.to_container(config, resolve=True)
-    return parse_settings(plain, press_name)
+    """Check one composed configuration."""
+    given: Any = OmegaConf.to_container(config, resolve=True)
+    for group in ("model", "press", "dataset", "sampling", "executor"):
+        if not isinstance(given.get(group), dict) or (group == "press" and press_name is None):
+            raise KvexpError(f"{group} must name a preset. See python -m kvexp --help")
+    given.pop("demotion", None)  # the press has its values by now
+    given |= {"press_name": press_name, "dataset": parse_dataset(given["dataset"])}
+    if given.get("budget") is not None:
+        given["ratio"] = None
+    try:
+        return Settings.model_validate(given)
+    except ValidationError as error:
+        raise invalid_settings(error) from None
 
 
 def hint(name: str, known: Sequence[str]) -> str:

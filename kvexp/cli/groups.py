@@ -4,12 +4,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from kvexp.config import CONF
 from kvexp.errors import KvexpError
 
-GROUPS = ("press", "model", "dataset", "demotion", "experiment", "executor")
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel has it inside the package, a checkout beside it.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+GROUPS = ("press", "model", "dataset", "demotion", "sampling", "experiment", "executor")
 
 
 def choices(group: str, folders: Sequence[Path]) -> list[str]:

@@ -14,8 +14,9 @@ from omegaconf import DictConfig
 
 from kvexp.cli.compose import compose_grid, plain_errors
 from kvexp.cli.composer import settings_of
-from kvexp.cli.groups import CONF, adopt
+from kvexp.cli.groups import adopt
 from kvexp.cli.session import run_settings
+from kvexp.config import CONF
 from kvexp.errors import KvexpError, MeaninglessCell
 
 

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kvexp.cli.commands import COMMANDS, run_command
-from kvexp.cli.groups import CONF, GROUPS, adopt, choices
+from kvexp.cli.groups import GROUPS, adopt, choices
+from kvexp.config import CONF
 from kvexp.errors import KvexpError
 
 USAGE = f"""\

@@ -5,7 +5,7 @@ from hydra import compose, initialize_config_dir
 
 from kvexp.cli.compose import compose_grid
 from kvexp.cli.composer import settings_of
-from kvexp.cli.groups import CONF
+from kvexp.config import CONF
 from kvexp.errors import KvexpError
 
 PRESETS = {
