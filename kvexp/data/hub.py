@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kvexp.data.catalog import BENCHMARKS
-from kvexp.data.metrics import metric_for_task, require_libraries
+from kvexp.data.metrics import metric_for_task, require_metrics
 from kvexp.data.records import RecordError, find_column, task_of, to_row
 from kvexp.data.rows import LazyRows, Row
 from kvexp.data.sampling import select
@@ -119,7 +119,7 @@ def load_benchmark(settings: BenchmarkSettings, *, seed: int) -> Sequence[Row]:
     benchmark = BENCHMARKS[settings.name]
     metrics = {task: own if settings.metric == "auto" else settings.metric for task, own in benchmark.metrics.items()}
     tasks = [task for task in metrics if task in (settings.tasks or set(metrics) - benchmark.on_request)]
-    require_libraries(metrics[task] for task in tasks)
+    require_metrics(metrics[task] for task in tasks)
 
     source = settings.path or benchmark.hub_id
     hint = f"dataset.path takes a folder with a copy of {benchmark.hub_id}"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from kvexp.data.files import load_file
 from kvexp.data.hub import load_benchmark, load_hub
-from kvexp.data.metrics import require_libraries
+from kvexp.data.metrics import require_metrics
 from kvexp.data.rows import Row
 from kvexp.data.settings import (
     BenchmarkSettings,
@@ -22,7 +22,7 @@ from kvexp.data.synthetic.generate import generate
 def load_rows(settings: DatasetSettings, *, seed: int, count_tokens: Callable[[str], int]) -> Sequence[Row]:
     """The selected rows in dataset order, held on disk. Only generated data calls `count_tokens`."""
     if isinstance(settings, ScoredSettings):
-        require_libraries([settings.metric])
+        require_metrics([settings.metric])
     match settings:
         case SyntheticSettings():
             return generate(settings, seed=seed, count_tokens=count_tokens)

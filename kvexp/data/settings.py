@@ -123,9 +123,14 @@ class ScoredSettings(DatasetSettings):
     @field_validator("metric", mode="before")
     @classmethod
     def _known_metric(cls, metric: Any) -> str:
-        if not isinstance(metric, str) or metric not in ("auto", "none", *METRICS):
-            raise ValueError(f"choose auto, none, {', '.join(GENERAL_METRICS)} or a benchmark's own metric")
-        return metric
+        if isinstance(metric, str) and (
+            metric in ("auto", "none", "perplexity", *METRICS) or re.fullmatch(r"\w+(\.\w+)+", metric)
+        ):
+            return metric
+        raise ValueError(
+            f"choose auto, none, perplexity, {', '.join(GENERAL_METRICS)}, a benchmark's own metric, "
+            "or yours as module.function"
+        )
 
     @model_validator(mode="after")
     def _has_labels(self) -> Self:

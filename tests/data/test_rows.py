@@ -18,14 +18,32 @@ ROW = Row(
     max_new_tokens=5,
     metric="contains",
 )
+TURN = replace(ROW, history=(("q0", "a0"),), turn=1)
+CHANGED = {"answers": ("xy",), "max_new_tokens": None, "buckets": ("b",), "classes": ("c",), "history": (), "turn": 2}
+
+
+def deciding(row, key):
+    """The fields on which a key depends."""
+    others = {field.name: replace(row, **{field.name: CHANGED.get(field.name, "other")}) for field in fields(Row)}
+    return {name for name, other in others.items() if getattr(other, key) != getattr(row, key)}
 
 
 def test_the_key_covers_every_field_but_the_index():
-    changed = {"answers": ("xy",), "max_new_tokens": None, "buckets": ("b",), "classes": ("c",)}
-    others = [replace(ROW, **{field.name: changed.get(field.name, "other")}) for field in fields(Row)[1:]]
-    assert len({row.key for row in [ROW, *others]}) == len(fields(Row))
-    assert replace(ROW, index=4).key == ROW.key
+    assert deciding(TURN, "key") == {field.name for field in fields(Row)} - {"index"}
     assert replace(ROW, question="qp", answer_prefix="").key != ROW.key
+
+
+def test_the_prompt_key_covers_what_decides_the_answer():
+    prompt = {"system", "context", "history", "question", "answer_prefix"}
+    assert deciding(TURN, "prompt_key") == prompt | {"max_new_tokens"}
+    assert deciding(replace(TURN, metric="perplexity"), "prompt_key") == prompt | {"answers", "metric"}
+    assert (TURN.previous.prompt_key, ROW.previous) == (replace(ROW, question="q0").prompt_key, None)
+
+
+def test_a_cluster_is_the_context_or_else_the_conversation():
+    assert deciding(TURN, "cluster_key") == {"context"}
+    bare = replace(TURN, context=" ")
+    assert bare.cluster_key == bare.previous.cluster_key != replace(bare.previous, question="q1").cluster_key
 
 
 def test_the_context_key_is_the_sha256_of_the_context():

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from importlib.metadata import version
 from importlib.util import find_spec
+from pathlib import Path
 from statistics import fmean
 
 from kvexp.data.catalog import BENCHMARKS
-from kvexp.data.metrics import boxed, general, infinitebench, longbench, loogle
+from kvexp.data.metrics import boxed, general, infinitebench, longbench, loogle, own
 from kvexp.data.rows import Row
 from kvexp.errors import KvexpError
+from kvexp.sources import code_digest
 
 
 @dataclass(frozen=True)
@@ -74,8 +77,11 @@ def metric_for_task(choice: str, task: str) -> str:
     return "contains_all" if task.startswith("niah") else BENCHMARKS["ruler"].metrics.get(task, "contains")
 
 
-def require_libraries(metrics: Iterable[str]) -> None:
+def require_metrics(metrics: Iterable[str]) -> None:
+    """Refuse a metric that could not run, before anything is downloaded or computed."""
     for name in metrics:
+        if "." in name:
+            own.find(name)
         for library in METRICS[name].libraries if name in METRICS else ():
             if find_spec(library) is None:
                 raise KvexpError(
@@ -83,11 +89,36 @@ def require_libraries(metrics: Iterable[str]) -> None:
                 )
 
 
+def identity(metric: str) -> str:
+    """Changes whenever the metric may score differently: with its code, and with its libraries' versions."""
+    return f"{metric}:{own.identity(metric) if '.' in metric else _built_in_identity(metric)}"
+
+
+@cache
+def _built_in_identity(metric: str) -> str:
+    libraries = METRICS[metric].libraries if metric in METRICS else ()
+    return "+".join([_code_digest(), *map(version, libraries)])
+
+
+@cache
+def _code_digest() -> str:
+    return code_digest(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
+
+
 def score(row: Row, prediction: str) -> float | None:
-    """0 to 100, or None for an unlabelled row. An empty reference or prediction never matches."""
-    if not row.answers:
+    """0 to 100, or None for an unlabelled or fed row. A user's metric that fails raises a KvexpError."""
+    if not row.answers or row.is_fed:
         return None
+    if "." in row.metric:  # it sees blanks too: an empty reply may be the right one
+        return 100 * own.measure(prediction, row)
     answers = tuple(answer for answer in row.answers if answer.strip())
     if not answers or not prediction.strip():
         return 0.0
     return 100 * METRICS[row.metric].measure(prediction, replace(row, answers=answers))
+
+
+def final_answer(row: Row, prediction: str) -> str | None:
+    """What a sample votes for: equal for two spellings of one answer. None if it gives no answer."""
+    if row.metric == "boxed":
+        return boxed.last_boxed(prediction)
+    return " ".join(prediction.casefold().split()) or None

@@ -1,0 +1,63 @@
+"""The Python files that decide what a module does, and a hash of them that ignores comments and layout."""
+
+import ast
+import hashlib
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Code(NamedTuple):
+    """A user's Python files, as they were when they were read."""
+
+    root: Path  # they are imported from here
+    files: dict[str, bytes]  # by path under the root
+
+
+def code_digest(sources: Iterable[bytes]) -> str:
+    """Comments, docstrings and formatting do not count."""
+    digest = hashlib.sha256()
+    for source in sources:
+        tree = ast.parse(source)
+        for node in ast.walk(tree):
+            holds_one = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
+            if holds_one and ast.get_docstring(node) is not None:  # type: ignore[arg-type]
+                del node.body[0]  # type: ignore[attr-defined]
+        digest.update(ast.unparse(tree).encode() + b"\0")
+    return digest.hexdigest()
+
+
+def code_of(module: str) -> Code | None:
+    """An imported module's file and the files beside it that it imports, directly or not. None in a notebook."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if file is None:
+        return None
+    path = Path(file).absolute()
+    root = path.parents[module.count(".") + (path.stem == "__init__")]
+    if root.name in ("site-packages", "dist-packages"):  # beside it lies every library, so take its own package alone
+        files = {path, *(root / module.partition(".")[0]).rglob("*.py")}
+    else:
+        files = _imported_beside(path, root)
+    return Code(root, {file.relative_to(root).as_posix(): file.read_bytes() for file in sorted(files)})
+
+
+def _imported_beside(start: Path, root: Path) -> set[Path]:
+    """Reads import statements; the standard ModuleFinder fails on folders without an `__init__.py`."""
+    found, waiting = {start}, [start]
+    while waiting:
+        path = waiting.pop()
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if not isinstance(node, ast.Import | ast.ImportFrom):
+                continue
+            level, parent = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            for alias in node.names:
+                place = path.parents[level - 1] if level else root
+                for part in filter(None, f"{parent}.{alias.name}".split(".")):
+                    place /= part
+                    if place == root / "kvexp":  # the file lies in a checkout of ours
+                        break
+                    new = {file for file in (place.with_suffix(".py"), place / "__init__.py") if file.is_file()} - found
+                    found |= new
+                    waiting += new
+    return found
