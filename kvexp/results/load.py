@@ -6,7 +6,7 @@ import pandas as pd
 
 from kvexp.results.analysis.runs import analyse
 from kvexp.results.analysis.tables import runs_table
-from kvexp.results.mlflow.artifacts import prediction_record
+from kvexp.results.store.predictions import predictions
 from kvexp.results.store.store import Store
 
 
@@ -22,6 +22,4 @@ def load_runs(output_dir: Path | str = "outputs") -> pd.DataFrame:
 def load_predictions(output_dir: Path | str, run: str) -> pd.DataFrame:
     """The columns of `predictions.jsonl` for the finished rows of the run whose id starts with `run`."""
     with Store.existing(output_dir) as store:
-        found = store.run(run)
-        results = store.results(found.cell.key, sorted(found.rows, key=lambda row: row.index), masks=True)
-        return pd.DataFrame(prediction_record(row, result) for row, result in results)
+        return pd.DataFrame(predictions(store, store.run(run)))

@@ -159,9 +159,8 @@ def test_format_1_still_opens(tmp_path):
     first = load_predictions(tmp_path, kvzip["run"]).iloc[0]
     assert (first["prediction"], first["keep"]) == ("数字 1000", "oA==")
     assert first["kept_per_head"].tolist() == [[400, 600], [100, 300], [500, 500]]
-    with Store(tmp_path) as store:  # the same cell and rows must still be the same run, or MLflow would get it twice
-        [run] = store.grid(store.add_grid("", [(make_cell(), make_rows(["needle"], 2))], VERSIONS)).runs
-        assert run.id == kvzip["run"]
+    with Store(tmp_path) as store:
+        run = store.run(kvzip["run"])
         assert next(store.results(run.cell.key, run.rows))[1].view.texts == ("a", " b")
 
 

@@ -29,6 +29,13 @@ def encode(result: Result) -> tuple[float | None, str, str, bytes, str | None, s
         "answer_kept": usage.answer_kept,
         "kl": result.kl,
         "top1": result.top1,
+        "vote": result.vote,
+        "reasoning": result.reasoning,
+        "nll": result.nll,
+        "cut_off": result.cut_off,
+        "peak_cache_bytes": result.peak_cache_bytes,
+        "full_cache_bytes": result.full_cache_bytes,
+        "made_with": result.made_with,
     }
     counts = (result.kept_per_head.ravel(), usage.class_tokens, usage.position_tokens)
     means = (usage.class_kept.ravel(), usage.position_kept)

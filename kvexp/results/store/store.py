@@ -30,6 +30,10 @@ class Run:
     row_set: str
     rows: Sequence[RowRecord] = field(repr=False)
 
+    @property
+    def in_dataset_order(self) -> list[RowRecord]:
+        return sorted(self.rows, key=lambda row: (row.index, row.turn, row.sample))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Grid:
