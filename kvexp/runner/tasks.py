@@ -17,6 +17,8 @@ class Task:
     view: bool = False  # keep the context token by token, for the report
     sample: int = 0
     partial: tuple[int, ...] = ()  # the start of the answer, from an earlier `Outcome`
+    # Under `history=model`, its own stored answers to the first turns. The worker generates those that are missing.
+    replies: tuple[str, ...] = ()
 
 
 Job = list[Task]  # all on one context, so that they share its prefill
