@@ -5,3 +5,4 @@ device: auto
 device_map: null  # auto: spread a model that is too large for one GPU
 chat_template: true  # false feeds the text bare, for base models
 config: {}  # overrides for the model's config.json
+check: true  # hold a short run against the stock model when it loads

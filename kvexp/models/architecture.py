@@ -1,8 +1,10 @@
 """What kvexp needs to know of a model, read from its configuration before any weight is loaded."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from kvexp.errors import KvexpError
 
@@ -13,22 +15,70 @@ _UNIFORM_WINDOW = ("mistral", "phi3", "qwen3_moe")
 
 
 @dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    kind: Literal["full", "sliding", "recurrent", "shared"]
+    window: int | None = None  # None where it attends to everything; a shared layer has its source's
+    heads: int = 0  # KV heads
+    group: int = 0  # query heads per KV head
+    head_dim: int = 0
+    scale: float = math.nan  # of the logits; known once the model has loaded
+    softcap: float | None = None
+    source: int | None = None  # the layer whose pairs a shared one reads
+    state: tuple[int, int] = (0, 0)  # a recurrent layer's elements: its convolution's inputs, and its float32 memory
+
+    def cache_bytes(self, n_tokens: int, itemsize: int) -> int:
+        if self.kind == "recurrent":
+            return self.state[0] * itemsize + self.state[1] * 4
+        held = 0 if self.kind == "shared" else n_tokens if self.window is None else min(n_tokens, self.window - 1)
+        return 2 * self.heads * held * self.head_dim * itemsize
+
+
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
     name: str  # Hub id or folder, as the user gave it
-    windows: tuple[int | None, ...]  # each layer's sliding window; None where it attends to everything
-    heads: int  # KV heads
-    group: int  # query heads per KV head
-    head_dim: int
+    layers: tuple[LayerSpec, ...]
     width: int
     max_tokens: int
     long_after: int | None  # LongRoPE changes its frequencies for sequences longer than this
-    scale: float
-    softcap: float | None
+
+    @cached_property
+    def windows(self) -> tuple[int | None, ...]:
+        return tuple(layer.window for layer in self.layers)
 
     @cached_property
     def compressible(self) -> tuple[int, ...]:
-        """The layers that presses act on. Sliding-window layers stay whole, outside the budget."""
-        return tuple(number for number, window in enumerate(self.windows) if window is None)
+        """The layers that presses act on. The others stay whole, outside the budget."""
+        return tuple(number for number, layer in enumerate(self.layers) if layer.kind == "full")
+
+    @cached_property
+    def _typical(self) -> LayerSpec:
+        """The compressible layers are all alike."""
+        return self.layers[self.compressible[0] if self.compressible else 0]
+
+    @property
+    def heads(self) -> int:
+        return self._typical.heads
+
+    @property
+    def group(self) -> int:
+        return self._typical.group
+
+    @property
+    def head_dim(self) -> int:
+        return self._typical.head_dim
+
+    @property
+    def scale(self) -> float:
+        return self._typical.scale
+
+    @property
+    def softcap(self) -> float | None:
+        return self._typical.softcap
+
+    def cache_bytes(self, n_tokens: int, itemsize: int, layers: Iterable[int] | None = None) -> int:
+        """Of one sequence's uncompressed cache, in all layers or in some."""
+        chosen = self.layers if layers is None else (self.layers[number] for number in layers)
+        return sum(layer.cache_bytes(n_tokens, itemsize) for layer in chosen)
 
     def is_long(self, n_tokens: int) -> bool:
         return self.long_after is not None and n_tokens > self.long_after
@@ -56,18 +106,22 @@ def describe(name: str, full_config: Any) -> Architecture:
     if rope.get("rope_type") == "yarn" and original and rope.get("factor"):
         max_tokens = max(max_tokens, int(original * rope["factor"]))
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    layers = tuple(
+        LayerSpec(
+            kind="full" if window is None else "sliding",
+            window=window,
+            heads=config.num_key_value_heads,
+            group=config.num_attention_heads // config.num_key_value_heads,
+            head_dim=head_dim,
+            scale=getattr(config, "query_pre_attn_scalar", head_dim) ** -0.5,
+            # Gemma 3 has the field too, but its attention ignores it.
+            softcap=config.attn_logit_softcapping if config.model_type == "gemma2" else None,
+        )
+        for window in _windows(config, max_tokens)
+    )
+    long_after = original if rope.get("rope_type") == "longrope" else None
     return Architecture(
-        name=name,
-        windows=_windows(config, max_tokens),
-        heads=config.num_key_value_heads,
-        group=config.num_attention_heads // config.num_key_value_heads,
-        head_dim=head_dim,
-        width=config.hidden_size,
-        max_tokens=max_tokens,
-        long_after=original if rope.get("rope_type") == "longrope" else None,
-        scale=getattr(config, "query_pre_attn_scalar", head_dim) ** -0.5,
-        # Gemma 3 has the field too, but its attention ignores it.
-        softcap=config.attn_logit_softcapping if config.model_type == "gemma2" else None,
+        name=name, layers=layers, width=config.hidden_size, max_tokens=max_tokens, long_after=long_after
     )
 
 

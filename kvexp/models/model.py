@@ -23,6 +23,10 @@ class QKV(NamedTuple):
     keys: Tensor  # [sequence, head, token, channel]
     values: Tensor
     hidden: Tensor  # [sequence, token, width], the attention block's input
+    sinks: Tensor | None = None  # [head, group]: logits that join the softmax, and have no value
+
+    def __getitem__(self, index: Any) -> Any:  # until no caller slices a QKV
+        return tuple(self)[:5][index]
 
 
 # Returns the attention output, shaped as the queries, or None to end the pass there.
@@ -67,6 +71,7 @@ class Model:
         ends = network.generation_config.eos_token_id
         self.end_tokens = frozenset([] if ends is None else [ends] if isinstance(ends, int) else ends)
         self.forward_passes = 0
+        self._long = False
         self._loaded: dict[Any, Any] = {}
         self._ropes = self._read_ropes()
         for layer in self.decoder.layers:
@@ -79,7 +84,7 @@ class Model:
         """Final hidden states for token ids `[sequence, token]` or embeddings `[sequence, token, width]`."""
         self.forward_passes += 1
         if self.architecture.long_after is not None:
-            self.decoder.rotary_emb.inv_freq = self.rope(long).frequencies
+            self.decoder.rotary_emb.inv_freq = self.rope(long or self._long).frequencies
         given = {"inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs}
         with suppress(_EndOfPass):
             return self.decoder(**given, position_ids=positions, use_cache=False, kvexp=_Pass(attention))[0]
@@ -98,7 +103,23 @@ class Model:
 
     def rope(self, long: bool = False) -> Rope:
         """The rotation of the compressible layers."""
-        return self._ropes[long]
+        return self._ropes[long or self._long]
+
+    def rotation(self, number: int) -> Rope:
+        """Of a compressible layer."""
+        return self._ropes[self._long]
+
+    def for_length(self, n_tokens: int) -> "Model":
+        """The model to run a sequence of this length on, from its prefill to its last token."""
+        if not self.architecture.is_long(n_tokens) or self._long:
+            return self
+
+        def twin() -> Model:
+            long = copy.copy(self)
+            long._long, long._loaded = True, {}
+            return long
+
+        return self.loaded("long", twin)
 
     def output_weight(self, number: int) -> Tensor:
         """`[head, group, width, channel]`: the block of the output projection that each query head feeds."""
