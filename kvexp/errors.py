@@ -1,6 +1,14 @@
 """Failures that the command reports as one message, without a traceback."""
 
+import os
+import re
+import traceback
+
 from pydantic import ValidationError
+
+FULL_ERROR = "HYDRA_FULL_ERROR"
+# Control characters but the newline and the tab, the marks that reverse a line, and what UTF-8 cannot encode.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class KvexpError(Exception):
@@ -13,6 +21,16 @@ class GuardError(KvexpError):
 
 class MeaninglessCell(KvexpError):
     """Settings that do not go together. A single run refuses them; a grid skips that cell."""
+
+
+def printable(text: str) -> str:
+    """Users' text for a terminal, which would obey an escape character: that becomes `\\x1b`."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def trace(error: BaseException) -> str:
+    """The traceback, on lines of its own, if the user has asked for tracebacks; else nothing."""
+    return "\n" + "".join(traceback.format_exception(error)).rstrip() if os.environ.get(FULL_ERROR) == "1" else ""
 
 
 def invalid_settings(error: ValidationError, prefix: str = "") -> KvexpError:
