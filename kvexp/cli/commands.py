@@ -1,12 +1,12 @@
 """The commands that read stored results. Each imports what it needs, so that `--help` is quick."""
 
 import argparse
-import socket
 import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kvexp.cli.ui import FIRST_PORT, ui
 from kvexp.errors import KvexpError
 
 if TYPE_CHECKING:
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from kvexp.results.store.store import Store
 
 COMMANDS = ("runs", "report", "compare", "export", "ui")
-_UI_PORT = 5000
 
 
 def run_command(argv: list[str]) -> None:
@@ -44,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     commands["compare"].add_argument("--format", choices=("csv", "md", "tex"), help="print the table in this format")
     commands["export"].add_argument("runs", metavar="RUN", nargs="+", help="a run's id, or the start of it")
     commands["export"].add_argument("--to", type=Path, help="default: exports/ in the output folder")
-    commands["ui"].add_argument("--port", type=int, help=f"default: the first free one from {_UI_PORT}")
+    commands["ui"].add_argument("--port", type=int, help=f"default: the first free one from {FIRST_PORT}")
     return parser
 
 
@@ -102,23 +101,4 @@ def _export(store: "Store", arguments: argparse.Namespace, console: "Console") -
 
 def _ui(store: "Store", arguments: argparse.Namespace, console: "Console") -> None:
     """Open MLflow on the output folder, for this machine only."""
-    from kvexp.results.console import say
-    from kvexp.results.mlflow.backend import become_server, open_local
-    from kvexp.results.mlflow.view import runs_page
-
-    port = _free_port(arguments.port)
-    experiment_id = open_local(store.output_dir)
-    say(console, f"MLflow starts in a few seconds, at {runs_page(f'http://127.0.0.1:{port}', experiment_id)}")
-    say(console, "Ctrl-C stops it.")
-    become_server(store.output_dir, port)
-
-
-def _free_port(wanted: int | None) -> int:
-    reason = None
-    for port in range(_UI_PORT, _UI_PORT + 100) if wanted is None else [wanted]:
-        try:
-            with socket.create_server(("127.0.0.1", port)) as probe:
-                return int(probe.getsockname()[1])
-        except (OSError, OverflowError) as error:
-            reason = error
-    raise KvexpError(f"Cannot listen on port {port}: {reason}. Choose another with --port.")
+    ui(store.output_dir, arguments.port, console)

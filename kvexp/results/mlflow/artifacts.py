@@ -2,39 +2,18 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import orjson
 import yaml
 
 from kvexp.results.analysis.runs import Analysis
-from kvexp.results.store.records import Result, RowRecord
+from kvexp.results.store.predictions import predictions
 from kvexp.results.store.store import Grid, Store
 
 PREDICTIONS_TABLE = "predictions_table.json"
-_TABLE_COLUMNS = ("task", "prediction", "answers", "score", "question", "row")  # the UI opens with the first four
+# The UI opens with the first four.
+_TABLE_COLUMNS = ("task", "prediction", "answers", "score", "metric", "question", "row", "turn", "sample")
 _TABLE_CELL_LENGTH = 500
-
-
-def prediction_record(row: RowRecord, result: Result) -> dict[str, Any]:
-    """One line of `predictions.jsonl`."""
-    optional = {"kl": result.kl, "top1": result.top1, "keep": result.keep}
-    return {
-        "row": row.index,
-        "task": row.task,
-        "question": row.question,
-        "answers": list(row.answers),
-        "prediction": result.prediction,
-        "score": result.score,
-        "context_tokens": result.context_tokens,
-        "truncated_tokens": result.truncated_tokens,
-        "generated_tokens": result.generated_tokens,
-        "achieved_ratio": result.achieved_ratio,
-        "cache_bytes": result.cache_bytes,
-        "floors": result.floors,
-        "first_token_logprobs": result.first_token_logprobs,
-        "kept_per_head": result.kept_per_head,
-    } | {name: value for name, value in optional.items() if value is not None}
 
 
 def write_artifacts(store: Store, grid: Grid, analysis: Analysis, folder: Path) -> None:
@@ -59,16 +38,15 @@ def write_artifacts(store: Store, grid: Grid, analysis: Analysis, folder: Path) 
 
 def _write_predictions(store: Store, analysis: Analysis, folder: Path) -> None:
     options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS | orjson.OPT_APPEND_NEWLINE
-    rows = sorted(analysis.run.rows, key=lambda row: row.index)
     table = []
     with (folder / "predictions.jsonl").open("wb") as file:
-        for row, result in store.results(analysis.run.cell.key, rows, masks=True):
-            file.write(orjson.dumps(prediction_record(row, result), option=options))
-            texts = (row.task, result.prediction, " | ".join(row.answers))
-            table.append((*map(_shortened, texts), result.score, _shortened(row.question), row.index))
+        for line in predictions(store, analysis.run):
+            file.write(orjson.dumps(line, option=options))
+            line["answers"] = " | ".join(line["answers"])
+            table.append([_shortened(line[column]) for column in _TABLE_COLUMNS])
     # The layout of MLflow's `log_table`, which itself would append to the table of an earlier attempt.
     (folder / PREDICTIONS_TABLE).write_bytes(orjson.dumps({"columns": _TABLE_COLUMNS, "data": table}))
 
 
-def _shortened(text: str) -> str:
-    return text if len(text) <= _TABLE_CELL_LENGTH else text[:_TABLE_CELL_LENGTH] + "…"
+def _shortened(cell: object) -> object:
+    return cell[:_TABLE_CELL_LENGTH] + "…" if isinstance(cell, str) and len(cell) > _TABLE_CELL_LENGTH else cell

@@ -1,46 +1,35 @@
 """Bring MLflow up to date with the store: one MLflow run for each run, changed in place."""
 
-import json
+import shutil
 import sqlite3
-import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvexp.errors import KvexpError
-from kvexp.results.analysis import metrics
-from kvexp.results.analysis.naming import dataset_name, settings
+from kvexp.errors import KvexpError, trace
 from kvexp.results.analysis.runs import Analysis
-from kvexp.results.mlflow.artifacts import PREDICTIONS_TABLE, write_artifacts
+from kvexp.results.mlflow.address import public_uri, server_uri, without_secrets
 from kvexp.results.mlflow.backend import (
+    DATABASE_FILE,
     LOCAL_TAG,
     artifact_root,
     connect,
     repair_artifact_paths,
     scratch_folder,
-    server_uri,
-    without_credentials,
 )
-from kvexp.results.mlflow.view import VIEW_TAG, run_colour, runs_page, saved_view
+from kvexp.results.mlflow.run import LoggedRun, is_from_elsewhere
+from kvexp.results.mlflow.view import VIEW_TAG, artifact_page, run_colour, runs_page, saved_view
 from kvexp.results.store.store import Grid, Store
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
-    from mlflow.entities import Metric
-    from mlflow.entities import Run as MlflowRun
-    from mlflow.store.artifact.artifact_repo import ArtifactRepository
+    from mlflow.entities import Experiment
 
 RUN_TAG = "kvexp.run"
-# The UI hides tags that start with "mlflow.". Each of these three is set after the work that it stands for,
-# so work that was cut short is done again.
-_RESULTS_TAG = "mlflow.kvexp.results"
-_NUMBERS_TAG = "mlflow.kvexp.numbers"
-_REPORT_TAG = "mlflow.kvexp.report"
-# What kvexp last wrote: a name or a description that differs from it is the user's own, and stays.
-_NAME_TAG = "mlflow.kvexp.name"
-_NOTE_TAG = "mlflow.kvexp.note"
-_MAX_PARAM_LENGTH = 6000
+_COUNT_TAG = "mlflow.kvexp.runs"  # of an experiment: how many have been given a colour
+_REPORT_TAG = "mlflow.kvexp.report."  # and a grid's id: the name and state of its report, on the run that holds it
 
 
 def track(store: Store, grid: Grid, analyses: Sequence[Analysis], report: Path, report_state: str) -> str | None:
@@ -49,29 +38,42 @@ def track(store: Store, grid: Grid, analyses: Sequence[Analysis], report: Path, 
     for analysis in analyses:
         by_experiment[str(analysis.run.cell.config["experiment_name"])].append(analysis)
     uri, link = server_uri(), None
+    with _mlflow(store.output_dir, "The results are stored, and reach MLflow when the command is repeated.") as client:
+        for name, members in by_experiment.items():
+            experiment = _experiment(client, name, store.output_dir)
+            runs = _runs(client, experiment, members)
+            page = _log_report(runs, store.output_dir, grid, report, report_state)
+            for run in runs:
+                run.update(store, grid, page, is_shared=uri is not None)
+            if uri and uri.startswith("http"):
+                link = runs_page(public_uri(), experiment.experiment_id)
+    return link
+
+
+def forget(output_dir: Path, run_ids: Sequence[str]) -> None:
+    """Move these runs to MLflow's trash. Call with `publishing_lock` held.
+
+    On a server, a run that another output folder logged last stays.
+    """
+    if not (server_uri() or (output_dir / DATABASE_FILE).exists()):
+        return
+    with _mlflow(output_dir, "Its runs are as they were.") as client:
+        experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+        for run_id in run_ids:
+            for run in client.search_runs(experiments, f"tags.`{RUN_TAG}` = '{run_id}'"):
+                if not (server_uri() and is_from_elsewhere(run, output_dir)):
+                    client.delete_run(run.info.run_id)
+
+
+@contextmanager
+def _mlflow(output_dir: Path, consequence: str) -> Iterator["MlflowClient"]:
     try:
-        with connect(store.output_dir) as client:
-            for name, members in by_experiment.items():
-                experiment_id = _experiment(client, name, store.output_dir)
-                logged = _logged_runs(client, experiment_id, [analysis.run.id for analysis in members])
-                for place, analysis in enumerate(members):
-                    tags = {RUN_TAG: analysis.run.id, "mlflow.runColor": run_colour(place)}
-                    run = logged.get(analysis.run.id) or client.create_run(
-                        experiment_id, run_name=analysis.name, tags=tags
-                    )
-                    _log_numbers(client, run, store, grid, analysis)
-                    _log_grid(client, run, grid, analysis, report, report_state)
-                if uri and uri.startswith("http"):
-                    link = runs_page(without_credentials(uri), experiment_id)
+        with connect(output_dir) as client:
+            yield client
     # MLflow passes on the errors of requests, SQLAlchemy and every artifact backend, which share no base class.
     except Exception as error:
-        raise KvexpError(
-            without_credentials(
-                f"Could not log to MLflow at {uri or store.output_dir / 'mlflow.db'}: {_cause(error)}. "
-                "The results are stored, and reach MLflow when the command is repeated."
-            )
-        ) from error
-    return link
+        where, traceback = public_uri() or output_dir / DATABASE_FILE, without_secrets(trace(error))
+        raise KvexpError(f"Could not log to MLflow at {where}: {_cause(error)}. {consequence}{traceback}") from None
 
 
 def _cause(error: BaseException) -> str:
@@ -82,10 +84,10 @@ def _cause(error: BaseException) -> str:
         if isinstance(link, OSError | sqlite3.Error):
             text = getattr(link, "strerror", None) or str(link)
         link = link.__cause__ or link.__context__
-    return " ".join(text.split())[:300].rstrip(".")
+    return " ".join(without_secrets(text).split())[:300].rstrip(".")
 
 
-def _experiment(client: "MlflowClient", name: str, output_dir: Path) -> str:
+def _experiment(client: "MlflowClient", name: str, output_dir: Path) -> "Experiment":
     from mlflow.exceptions import MlflowException
 
     location = None if server_uri() else artifact_root(output_dir)
@@ -102,97 +104,41 @@ def _experiment(client: "MlflowClient", name: str, output_dir: Path) -> str:
     tags = {"mlflow.experimentKind": "custom_model_development", VIEW_TAG: saved_view()}
     if location:
         tags[LOCAL_TAG] = "yes"
-    for key in tags.keys() - experiment.tags.keys():
-        client.set_experiment_tag(experiment.experiment_id, key, tags[key])
+    for key, value in tags.items():
+        if experiment.tags.get(key) != value:
+            client.set_experiment_tag(experiment.experiment_id, key, value)
     if location and experiment.artifact_location != location:  # "Default", or one made in the UI
         repair_artifact_paths(output_dir)
-    return experiment.experiment_id
+    return experiment
 
 
-def _logged_runs(client: "MlflowClient", experiment_id: str, run_ids: Sequence[str]) -> dict[str, "MlflowRun"]:
-    # One search a run: the cost then follows the grid, not all that the experiment has gathered.
-    found = {run: client.search_runs([experiment_id], f"tags.`{RUN_TAG}` = '{run}'", max_results=1) for run in run_ids}
-    return {run: matches[0] for run, matches in found.items() if matches}
+def _runs(client: "MlflowClient", experiment: "Experiment", analyses: Sequence[Analysis]) -> list[LoggedRun]:
+    runs, count = [], int(experiment.tags.get(_COUNT_TAG, 0))
+    for analysis in analyses:
+        # One search a run: the cost then follows the grid, not all that the experiment has gathered.
+        found = client.search_runs([experiment.experiment_id], f"tags.`{RUN_TAG}` = '{analysis.run.id}'", max_results=1)
+        if not found:
+            tags = {RUN_TAG: analysis.run.id, "mlflow.runColor": run_colour(count)}
+            found, count = [client.create_run(experiment.experiment_id, run_name=analysis.name, tags=tags)], count + 1
+        runs.append(LoggedRun(client, found[0], analysis))
+    if str(count) != experiment.tags.get(_COUNT_TAG):
+        client.set_experiment_tag(experiment.experiment_id, _COUNT_TAG, str(count))
+    return runs
 
 
-def _repository(client: "MlflowClient", run: "MlflowRun") -> "ArtifactRepository":
-    """The client's own is cached by run id, and in a notebook would go on writing to where a folder used to be."""
-    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+def _log_report(runs: Sequence[LoggedRun], output_dir: Path, grid: Grid, report: Path, state: str) -> str:
+    """Returns its page. A report grows with its grid, so one run holds it, and the others link there."""
+    tag = _REPORT_TAG + grid.id
 
-    return get_artifact_repository(run.info.artifact_uri, tracking_uri=client.tracking_uri)
+    def holds_any(run: LoggedRun) -> bool:
+        return any(key.startswith(_REPORT_TAG) for key in run.tags)
 
-
-def _log_numbers(client: "MlflowClient", run: "MlflowRun", store: Store, grid: Grid, analysis: Analysis) -> None:
-    from mlflow.entities import Param, RunTag
-
-    progress, run_id, logged = analysis.progress, run.info.run_id, run.data.tags
-    status = "FINISHED" if progress.complete else "FAILED"
-    if logged.get(_NUMBERS_TAG) == analysis.state and run.info.status == status:
-        return
-    if run.info.status == "FINISHED" and not progress.complete:
-        return  # completed from another output_dir, through a shared server
-
-    tags = {"kvexp.status": progress.status, "mlflow.note.content": _description(analysis)}
-    new_results = logged.get(_RESULTS_TAG) != progress.state
-    if new_results:
-        with scratch_folder(store.output_dir) as folder:
-            write_artifacts(store, grid, analysis, folder)
-            _repository(client, run).log_artifacts(str(folder))
-        tags |= {f"version.{library}": version for library, version in grid.versions.items()}
-        tags["mlflow.loggedArtifacts"] = json.dumps([{"path": PREDICTIONS_TABLE, "type": "table"}])
-    if logged.get("mlflow.note.content", "") != logged.get(_NOTE_TAG, ""):
-        del tags["mlflow.note.content"]
-    tags[_NOTE_TAG] = _description(analysis)
-    # MLflow refuses to change a param, and the same run can come with another batch_size or output_dir.
-    params = {key: value for key, value in settings(analysis.run.cell).items() if key not in run.data.params}
-    client.log_batch(
-        run_id,
-        metrics=_new_metrics(client, run, analysis, new_results),
-        params=[Param(key, str(value)[:_MAX_PARAM_LENGTH]) for key, value in params.items()],
-        tags=[RunTag(key, value) for key, value in tags.items()],
-    )
-    client.log_batch(run_id, tags=[RunTag(_RESULTS_TAG, progress.state), RunTag(_NUMBERS_TAG, analysis.state)])
-    client.set_terminated(run_id, status)
-
-
-def _new_metrics(client: "MlflowClient", run: "MlflowRun", analysis: Analysis, new_results: bool) -> list["Metric"]:
-    """Only values that differ from the logged ones: MLflow appends, and its charts would show both."""
-    from mlflow.entities import Metric
-
-    logged = run.data.metrics
-    values = {name: 0.0 for name in logged if name.startswith("floors/")} | metrics.scalars(analysis)
-    values["rows/finished"] = analysis.progress.finished
-    points = [(name, 0, value) for name, value in values.items() if logged.get(name) != value]
-    if analysis.summary and new_results:
-        for name, curve in metrics.curves(analysis.summary).items():
-            history = client.get_metric_history(run.info.run_id, name) if name in logged else []
-            latest = {point.step: point.value for point in sorted(history, key=lambda point: point.timestamp)}
-            points += [(name, step, value) for step, value in curve.items() if latest.get(step) != value]
-    now = time.time_ns() // 1_000_000
-    return [Metric(name, float(value), now, step) for name, step, value in points]
-
-
-def _description(analysis: Analysis) -> str:
-    """Markdown. The message is indented as code, because it can quote the dataset."""
-    if not analysis.progress.complete:
-        return "Not complete.\n\n    " + " ".join(analysis.progress.message.split())[:2000]
-    scores = analysis.summary and analysis.summary["scores"]
-    if scores and scores["mean"]["note"]:
-        return f"The interval of score/mean is a conservative bound, not a bootstrap: {scores['mean']['note']}."
-    return ""
-
-
-def _log_grid(
-    client: "MlflowClient", run: "MlflowRun", grid: Grid, analysis: Analysis, report: Path, report_state: str
-) -> None:
-    """A run takes its name, its `grid` tag and its report from the last grid that held it."""
-    from mlflow.entities import RunTag
-
-    if run.data.tags.get(_REPORT_TAG) == report_state:
-        return
-    _repository(client, run).log_artifact(str(report))
-    tags = {"grid": grid.id, f"in_grid_{grid.id}": "yes", "data": dataset_name(analysis.run.cell)}
-    tags |= {"command": grid.command[:5000], _REPORT_TAG: report_state}
-    if run.info.run_name == run.data.tags.get(_NAME_TAG, run.info.run_name):
-        tags |= {"mlflow.runName": analysis.name, _NAME_TAG: analysis.name}
-    client.log_batch(run.info.run_id, tags=[RunTag(key, value) for key, value in tags.items()])
+    holder = min(runs, key=lambda run: (tag not in run.tags, holds_any(run)))
+    vacant = f"report-{grid.id}.html" if holds_any(holder) else "report.html"
+    name, _, logged_state = holder.tags.get(tag, vacant).partition(" ")
+    if logged_state != state:
+        with scratch_folder(output_dir) as folder:
+            shutil.copy(report, folder / name)
+            holder.upload(folder)
+        holder.set_tags({tag: f"{name} {state}"})
+    return artifact_page(holder.found.info.experiment_id, holder.id, name)
