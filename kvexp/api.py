@@ -15,8 +15,8 @@ def run(*overrides: str, config_dir: Path | str | None = None) -> "pd.DataFrame"
 
     Bad input raises `kvexp.errors.KvexpError`. A run that failed has `status` "failed" and no score.
     """
-    from kvexp.cli.compose import compose_grid
     from kvexp.cli.session import run_settings
+    from kvexp.cli.sweep import compose_grid
 
     folders = [] if config_dir is None else [Path(config_dir)]
     grid = compose_grid(overrides, folders, multirun=True)

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 _PACKAGE = Path(__file__).resolve().parent
 # The built-in presets. A wheel has them inside the package, a checkout beside it.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+GROUPS = tuple(sorted(path.name for path in CONF.iterdir() if path.is_dir()))
 MAX_SAMPLES = 4096
 
 

@@ -19,7 +19,7 @@ import kvexp
 from benchmarks.speed.measures import fastest
 from benchmarks.speed.report import report
 from benchmarks.speed.workloads import HEADLINE, NEW_TOKENS, PEERS, WORKLOADS, Workload
-from kvexp.cli.compose import compose_grid
+from kvexp.cli.sweep import compose_grid
 from kvexp.data.load import load_rows
 from kvexp.models.source import Source, local_accelerator
 from tests.support.checkpoints import overrides, save_checkpoints

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.speed.measures import fastest, peak_bytes
-from kvexp.cli.compose import compose_grid
+from kvexp.cli.sweep import compose_grid
 from kvexp.data.rows import Row
 from kvexp.models.linear import product
 from kvexp.models.model import Model

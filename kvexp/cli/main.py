@@ -1,17 +1,20 @@
 """`python -m kvexp`. Imports as late as it can, so that help and mistakes are answered at once."""
 
-import argparse
+import os
 import shlex
 import signal
 import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from kvexp.cli.commands import COMMANDS, run_command
-from kvexp.cli.groups import GROUPS, adopt, choices
-from kvexp.config import CONF
-from kvexp.errors import KvexpError
+from kvexp.cli.flags import grid_flags
+from kvexp.config import CONF, GROUPS
+from kvexp.errors import FULL_ERROR, KvexpError, printable, trace
+from kvexp.presets import choices
+from kvexp.results.mlflow.address import without_secrets
 
 USAGE = f"""\
 KV-cache compression experiments.
@@ -23,20 +26,31 @@ KV-cache compression experiments.
   --config-dir FOLDER   add your own presets and presses
   --cfg job             show the composed settings, a press's and a dataset's options among them
 
-Repeating a command resumes it.
+Repeating a command resumes it. {FULL_ERROR}=1 adds tracebacks to errors.
 """
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _stop)
+    sys.path.append(os.getcwd())  # for a user's press or metric: `python -m` has it, the `kvexp` script does not
     try:
         sys.exit(_dispatch(sys.argv[1:]))
     except KvexpError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(1)
+        _fail(f"Error: {error}{trace(error)}")
     except KeyboardInterrupt as stop:
-        print(f"\nStopped. Finished rows are stored; to resume, repeat the command:\n  {_command()}", file=sys.stderr)
-        sys.exit(128 + (stop.args[0] if stop.args else signal.SIGINT))
+        text = f"\nStopped. Finished rows are stored; to resume, repeat the command:\n  {_command()}"
+        _fail(text, 128 + (stop.args[0] if stop.args else signal.SIGINT))
+    except BrokenPipeError:  # `head` has read enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it flushes at exit
+        sys.exit(128 + signal.SIGPIPE)
+    except Exception as error:
+        where = trace(error) or f"\nSet {FULL_ERROR}=1 to see where."
+        _fail(f"Unexpected {type(error).__name__}: {error}{where}")
+
+
+def _fail(text: str, status: int = 1) -> NoReturn:
+    print(printable(without_secrets(text)), file=sys.stderr)
+    sys.exit(status)
 
 
 def _stop(number: int, frame: object) -> None:
@@ -51,18 +65,12 @@ def _dispatch(arguments: list[str]) -> int:
     if arguments and arguments[0] in COMMANDS:
         run_command(arguments)
         return 0
-    parser = argparse.ArgumentParser(prog="python -m kvexp", add_help=False, allow_abbrev=False)
-    parser.add_argument("-h", "--help", action="store_true")
-    parser.add_argument("-m", "--multirun", action="store_true")
-    parser.add_argument("-cd", "--config-dir", type=Path, action="append", default=[])
-    options, rest = parser.parse_known_args(arguments)
-    adopt(options.config_dir)
+    options, rest = grid_flags(arguments)
     if options.help:
         print(_help(options.config_dir))
         return 0
 
-    from kvexp.cli.compose import compose_grid
-    from kvexp.cli.composer import NeedsHydra
+    from kvexp.cli.sweep import NeedsHydra, compose_grid
 
     try:
         if any(argument.startswith("-") for argument in rest):
@@ -71,7 +79,7 @@ def _dispatch(arguments: list[str]) -> int:
     except NeedsHydra:
         from kvexp.cli.launch import launch
 
-        launch()
+        launch(rest, options.config_dir, options.multirun)
         return 0
     from kvexp.cli.session import run_settings
 

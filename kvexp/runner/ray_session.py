@@ -1,16 +1,15 @@
 """Join a Ray cluster, or start an instance that no other machine can reach."""
 
 import logging
-import os
 import signal
 import socket
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
+from kvexp.environment import environment
 from kvexp.errors import KvexpError
 
 CONNECT_SECONDS = 10
@@ -39,7 +38,7 @@ def require_ray(address: str | None) -> None:
 def ray_session(address: str | None) -> Iterator[None]:
     """A session that the caller has opened already is used, and left open."""
     with ExitStack() as stack:
-        stack.enter_context(patch.dict(os.environ, _QUIET | ({} if address else _LOOPBACK)))
+        stack.enter_context(environment(_QUIET | ({} if address else _LOOPBACK)))
         import ray
 
         if not ray.is_initialized():
@@ -59,11 +58,7 @@ def _init(address: str | None) -> None:
     if address:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         return
-    with (
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # Ray may have been imported earlier
-        # Even with the dashboard and usage statistics off, this process would query cloud metadata addresses.
-        patch("ray._private.node.Node.start_api_server"),
-    ):
+    with _kept_local():
         ray.init(
             "local",
             include_dashboard=False,
@@ -71,6 +66,22 @@ def _init(address: str | None) -> None:
             log_to_driver=False,
             object_store_memory=2**29,  # only rows and results pass through it; the default is 30% of the machine
         )
+
+
+@contextmanager
+def _kept_local() -> Iterator[None]:
+    """All that kvexp needs of Ray's insides: neither has a public switch. If one moves, Ray does not start."""
+    from ray._private import node, ray_constants
+
+    listens_widely, start_api_server = ray_constants.ENABLE_RAY_CLUSTER, node.Node.start_api_server
+    ray_constants.ENABLE_RAY_CLUSTER = False  # read from `_LOOPBACK` on import, which may have come earlier
+    # Even with the dashboard and usage statistics off, that server would query cloud metadata addresses.
+    node.Node.start_api_server = lambda *arguments, **options: None  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = listens_widely
+        node.Node.start_api_server = start_api_server  # type: ignore[method-assign]
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import kvexp
+from kvexp.errors import KvexpError
 from tests.runner.commands import finish
 from tests.support.runs import text
 
@@ -61,6 +62,36 @@ def test_a_mistake(command, job, loads, monkeypatch, line, message):
 def test_several_values_need_the_flag(command):
     status, _, err = command("ratio=0.1,0.2")
     assert status == 1 and "Add -m for a grid" in err
+
+
+def test_a_launcher_does_not_get_an_absurd_grid(command):
+    status, _, err = command("-m", "hydra/launcher=joblib", "ratio=range(0,1,0.00001)")
+    assert status == 1 and "a grid may have 10,000" in err
+
+
+@pytest.mark.parametrize("launcher", [[], ["hydra.job.name=mine"]])
+@pytest.mark.parametrize(
+    ("error", "message"), [(KvexpError("no good"), "Error: no good"), (KeyError(7), "Unexpected KeyError: 7")]
+)
+def test_a_traceback_is_shown_on_request_alone(command, monkeypatch, tmp_path, launcher, error, message):
+    def fail(*arguments):
+        raise error
+
+    monkeypatch.setattr("kvexp.runner.grid.run_grid", fail)
+    for wanted in (False, True):
+        monkeypatch.setenv("HYDRA_FULL_ERROR", str(int(wanted)))
+        status, _, err = command(f"output_dir={tmp_path}", *launcher)
+        assert status == 1 and message in err.splitlines()
+        assert ("Traceback" in err) == ("in fail\n" in err) == wanted
+
+
+def test_control_characters_stay_text(command, job, no_mlflow):
+    hostile = "a\x1b[2J\x9b\r\u202eb"
+    job.rows[4] |= {"context": text(5000), "task": hostile}
+    job.write_rows()
+    for arguments in (job.command(), [f"press='{hostile}'"], [hostile]):
+        status, _, err = command(*arguments)
+        assert status == 1 and r"a\x1b[2J\x9b\r\u202eb" in err and err.rstrip("\n").isprintable()
 
 
 def test_a_row_that_is_too_long(command, job, loads):

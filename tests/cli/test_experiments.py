@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 import kvexp
-from kvexp.cli.compose import compose_grid
-from kvexp.cli.groups import choices
+from kvexp.cli.sweep import compose_grid
+from kvexp.presets import choices
 from kvexp.runner.plan import meaningful, plan_cells
 from kvexp.runner.tasks import Task
 from tests.support.checkpoints import FOLDERS

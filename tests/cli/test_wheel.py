@@ -8,7 +8,7 @@ from hatchling.builders.wheel import WheelBuilder
 
 ROOT = Path(__file__).parents[2]
 COMPOSE = """\
-from kvexp.cli.compose import compose_grid
+from kvexp.cli.sweep import compose_grid
 from kvexp.config import CONF
 print(CONF, len(compose_grid(["experiment=structure_demotion", "press=knorm"], [], False)))
 """

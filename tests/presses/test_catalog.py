@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kvexp.cli.compose import compose_grid
+from kvexp.cli.sweep import compose_grid
 from kvexp.errors import KvexpError
 from kvexp.runner.plan import Cell
 from kvexp.runner.tasks import Task

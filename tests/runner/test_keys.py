@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from kvexp.cli.compose import compose_grid
+from kvexp.cli.sweep import compose_grid
 from kvexp.models.source import Source
 from kvexp.presses.scorers import SnapKV
 from kvexp.runner import plan

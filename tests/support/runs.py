@@ -7,11 +7,11 @@ from functools import cache
 import numpy as np
 from omegaconf import OmegaConf
 
-from kvexp.cli.compose import compose_grid
-from kvexp.cli.groups import choices
+from kvexp.cli.sweep import compose_grid
 from kvexp.config import ModelSettings, Settings
 from kvexp.data.rows import Row
 from kvexp.models.source import Source
+from kvexp.presets import choices
 from kvexp.presses.press import Press
 from kvexp.runner.plan import Cell
 from kvexp.runner.tasks import Task

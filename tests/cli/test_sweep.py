@@ -1,10 +1,15 @@
 """Grids, presets that hold several products, and users' own folders."""
 
+import random
+import time
+from decimal import Decimal
+
 import pytest
 from hydra import compose, initialize_config_dir
 
-from kvexp.cli.compose import compose_grid
-from kvexp.cli.composer import settings_of
+from kvexp.cli.cell import settings_of
+from kvexp.cli.overrides import read, spellings
+from kvexp.cli.sweep import compose_grid
 from kvexp.config import CONF
 from kvexp.errors import KvexpError
 
@@ -77,6 +82,60 @@ def test_an_option_goes_only_to_the_presses_that_have_it(grid):
     ]
 
 
+def test_an_ablation_leaves_the_other_presses_and_datasets_alone(grid):
+    cells = grid("press=no_press,kvzip,own_narrow press.window_size=8,16")
+    assert [point[::2] for point in points(cells)] == [
+        ("no_press", None),
+        ("kvzip", None),
+        ("own_narrow", 8),
+        ("own_narrow", 16),
+    ]
+    cells = grid("dataset=synthetic,aime25 dataset.length=256,512")
+    assert [(s.dataset.name, getattr(s.dataset, "length", None)) for s in cells] == [
+        ("synthetic", 256),
+        ("synthetic", 512),
+        ("aime25", None),
+    ]
+
+
+def test_a_range_gives_the_floats_as_they_would_be_typed(grid):
+    assert [s.ratio for s in grid("ratio=range(0.1,1,0.1)")] == [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9]
+    assert [s.press.structure_demotion for s in grid("press.structure_demotion=range(0,0.9,0.3)")] == [0, 0.3, 0.6]
+    assert [s.ratio for s in grid("ratio=sort(range(0.7,0.4,-0.1))")] == [0.5, 0.6, 0.7]
+    assert [s.seed for s in grid("seed=range(3)")] == [0, 1, 2]
+    draw = random.Random(0)
+    for _ in range(50):
+        start, step, count = Decimal(draw.randint(-999, 999)) / 1000, Decimal(draw.randint(1, 99)) / 100, 7
+        values = spellings(read(f"x=range({start:f},{start + count * step:f},{step:f})"), [])
+        assert list(map(float, values)) == [float(start + place * step) for place in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("line", "count"),
+    [
+        ("ratio=range(0,1,0.00001)", "100,000"),
+        ("ratio=shuffle(range(0,1,1e-300))", "countless"),
+        ("seed=range(1000000000000)", "1,000,000,000,000"),
+        ("seed=range(1000) ratio=range(0,1,0.001) max_new_tokens=range(1,1001)", "1,000,000,000"),
+        ("experiment=union seed=range(2000)", "14,000"),
+    ],
+)
+def test_an_absurd_grid_is_refused_before_it_is_expanded(grid, line, count):
+    start = time.process_time()
+    with pytest.raises(KvexpError, match=f"gives {count} cells, and a grid may have 10,000"):
+        grid(line)
+    assert time.process_time() - start < 2
+
+
+def test_sampling_and_prompts(grid):
+    cells = grid("sampling=greedy,reasoning sampling.top_k=20,50 samples=4 thinking=true")
+    assert [tuple(s.sampling.model_dump().values()) for s in cells] == [(0, 1, None), (0.6, 0.95, 20), (0.6, 0.95, 50)]
+    assert {(s.samples, s.thinking) for s in cells} == {(4, True)}
+    for text in ("Be brief, and kind", "Réponds!", "Don't say (much)"):
+        assert [s.system for s in compose_grid([f"system={text}"], [], multirun=True)] == [text]
+    assert [s.system for s in compose_grid(["system='Be brief','Be kind'"], [], True)] == ["Be brief", "Be kind"]
+
+
 def test_hydras_sweeper_params_are_one_product(grid):
     assert [point[:2] for point in points(grid("experiment=params ratio=0.3"))] == [("knorm", 0.3), ("tova", 0.3)]
 
@@ -100,10 +159,11 @@ def test_a_glob_finds_the_users_presets_and_interpolation_sees_each_cell(grid):
 
 def test_cells_equal_those_that_hydra_composes_one_by_one():
     fixed = ["demotion=structure", "+model.config.sliding_window=null", "dataset.tasks=[vt,cwe]", "~press.kernel_size"]
+    fixed += ["++seed=3", "+model.config.rope={a:1}", "model.config.rope.a=2", "sampling={temperature:0.5}"]
     jobs = [(press, ratio) for press in ("snapkv", "adakv_snapkv") for ratio in (0.1, 0.2)]
     with initialize_config_dir(str(CONF), version_base="1.3"):
-        singly = [settings_of(compose("config", [f"press={p}", f"ratio={r}", *fixed]), p) for p, r in jobs]
-        assert compose_grid(["press=snapkv,adakv_snapkv", "ratio=0.1,0.2", *fixed], [], True) == singly
+        together = compose_grid(["press=snapkv,adakv_snapkv", "ratio=0.1,0.2", *fixed], [], True)
+        assert together == [settings_of(compose("config", [f"press={p}", f"ratio={r}", *fixed]), p) for p, r in jobs]
 
 
 @pytest.mark.parametrize(
@@ -112,6 +172,20 @@ def test_cells_equal_those_that_hydra_composes_one_by_one():
         ("experiment=typo", "press.window is not a setting of press=knorm"),
         ("experiment=misshapen", "experiment=misshapen: grid.product is not a setting"),
         ("experiment=union press.nothing=1", "press.nothing is not a setting"),
+        ("press=knorm,snapkv press.windows=1", "not a setting of press=knorm,snapkv. Did you mean window_size"),
+        ("ratio=range(0,1,0)", "a step other than 0"),
+        ("ratio=range(0,inf,1)", "finite ends"),
+        ("ratio=range(1,0,0.1)", "gives no value"),
+        ("+ratio=0.1", "ratio is a setting already"),
+        ("~budget", "nothing to delete"),
+        ("ratio=???", "ratio: Missing"),
+        ("reference=kvzipp", "reference=kvzipp is unknown. Did you mean kvzip"),
+        ("sampling.top_p=0.9", "changes nothing in greedy decoding"),
+        ("sampling.temperature=-1", "sampling.temperature=-1"),
+        ("sampling=reasoning sampling.top_p=0", "sampling.top_p=0"),
+        ("samples=1000000", "samples=1000000: input should be less than or equal to 4096"),
+        ("history=mine", "history=mine"),
+        ("margin=0", "margin=0"),
         ("press=glob(nothing*)", "gives no value"),
         ("ratio=interval(0,1)", "needs a sweeper"),
     ],
