@@ -24,6 +24,7 @@ from kvexp.results.store.store import Store
 LAYERS, KV_HEADS, TOKENS = 36, 8, 4096  # Qwen3-8B on RULER 4096
 TASKS = 13
 ROWS_PER_PUT = 4
+VIEWED_ROWS = 48
 PRESSES = ("kvzip", "kvzip_plus", "snapkv", "adakv_snapkv", "tova", "knorm", "keydiff", "expected_attention")
 
 
@@ -100,15 +101,13 @@ def compute(store: Store, cells: list[CellRecord], rows: list[RowRecord], stop: 
     """What the runner does: register the grid, ask what is finished, and store the rest a few rows at a time."""
     rng = np.random.default_rng(stop)
     grid_id = store.add_grid("benchmarks/store.py", [(cell, rows) for cell in cells], {})
-    finished = {row.key for row in rows}
-    for cell in cells:
-        finished &= store.finished(cell.key)
-    pending = [row for row in rows[:stop] if row.key not in finished]
+    finished = np.all([store.stored(cell.key, rows)[1] for cell in cells], axis=0)
+    pending = [row for row in rows[:stop] if not finished[row.index]]
     pools = [make_results(cell, rng) for cell in cells] if pending else []
     view = TokenView(texts=(" word",) * TOKENS, heads=rng.integers(LAYERS * KV_HEADS, size=TOKENS), demoted=())
     for start in range(0, len(pending), ROWS_PER_PUT):
         store.put(
-            (cell.key, row.key, replace(pool[pick], view=view) if row.index < 3 else pool[pick])
+            (cell.key, row, replace(pool[pick], view=view) if row.index < VIEWED_ROWS else pool[pick])
             for row in pending[start : start + ROWS_PER_PUT]
             for cell, pool, pick in zip(cells, pools, rng.integers(50, size=len(cells)), strict=True)
         )

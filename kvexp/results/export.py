@@ -11,7 +11,6 @@ import pandas as pd
 import yaml
 
 from kvexp.errors import KvexpError
-from kvexp.results.report.table_formats import to_csv
 from kvexp.results.store.database import writing_to
 from kvexp.results.store.records import RowRecord
 from kvexp.results.store.store import Run, Store
@@ -27,22 +26,25 @@ class _Line(NamedTuple):
     prediction: str
     score: float | None
     achieved_ratio: float
+    nll: float | None
 
 
 def export(store: Store, run_id: str, destination: Path) -> list[Path]:
-    """Write `predictions.csv`, `metrics.json` and `config.yaml`, and return the folders that hold them."""
+    """Write `predictions.csv`, `metrics.json`, `config.yaml` and any `source/`; return their folders."""
     run = store.run(run_id)
     if not (progress := store.progress(run)).complete:
         raise KvexpError(f"Run {run.id} is not complete, so it cannot be exported. {progress.message}.")
     dataset = run.cell.config["dataset"]
     subsets: dict[str | None, list[_Line]] = defaultdict(list)
-    for row, result in store.results(run.cell.key, sorted(run.rows, key=lambda row: row.index)):
-        subsets[_subset(dataset, row)].append(_Line(row, result.prediction, result.score, result.achieved_ratio))
+    for row, result in store.results(run.cell.key, run.in_dataset_order):
+        line = _Line(row, result.prediction, result.score, result.achieved_ratio, result.nll)
+        subsets[_subset(dataset, row)].append(line)
     folders = []
     for subset, lines in subsets.items():
         config = _config(run, subset, lines)
         files = {
-            "predictions.csv": to_csv(_predictions(run, lines)),
+            # Unchanged, as it is for rescoring. With CRLF line ends, a lone carriage return gets quoted too.
+            "predictions.csv": _predictions(run, lines).to_csv(index=False, lineterminator="\r\n"),
             "metrics.json": json.dumps(_metrics(dataset, lines), indent=4),
             "config.yaml": yaml.safe_dump(config, sort_keys=False, allow_unicode=True),
         }
@@ -51,6 +53,7 @@ def export(store: Store, run_id: str, destination: Path) -> list[Path]:
             folder.mkdir(parents=True, exist_ok=True)
             for name, text in files.items():
                 (folder / name).write_text(text, encoding="utf-8", newline="")
+            store.write_source(run, folder / "source")
         folders.append(folder)
     return folders
 
@@ -105,7 +108,7 @@ def _folder(destination: Path, config: dict[str, Any]) -> Path:
 def _predictions(run: Run, lines: Sequence[_Line]) -> pd.DataFrame:
     name, ratio = run.cell.config["dataset"]["name"], run.cell.config["ratio"]
     answer_column = "answers" if name in ("longbench", "longbench_e") else "answer"
-    return pd.DataFrame(
+    table = pd.DataFrame(
         {
             "task": row.task,
             "question": row.question,
@@ -114,15 +117,21 @@ def _predictions(run: Run, lines: Sequence[_Line]) -> pd.DataFrame:
             "compression_ratio": achieved if ratio is None else float(ratio),
             "score": score,
             "row": row.index,
+            "turn": row.turn,
+            "sample": row.sample,
+            "nll": nll,
         }
-        for row, prediction, score, achieved in lines
+        for row, prediction, score, achieved, nll in lines
     )
+    return table.drop(columns=[name for name in ("turn", "sample", "nll") if not table[name].any()])
 
 
 def _metrics(dataset: dict[str, Any], lines: Sequence[_Line]) -> Any:
     """Each benchmark has a shape and a scale of its own there."""
-    tasks, buckets = defaultdict(list), defaultdict(list)
+    tasks, buckets, fed = defaultdict(list), defaultdict(list), defaultdict(list)
     for line in lines:
+        if line.nll is not None:
+            fed[line.row.task].append(line.nll)
         if line.score is not None:
             tasks[line.row.task].append(line.score)
             for bucket in line.row.buckets:
@@ -144,4 +153,5 @@ def _metrics(dataset: dict[str, Any], lines: Sequence[_Line]) -> Any:
             correct, answered = round(sum(scores) / 100), sum("boxed{" in line.prediction for line in lines)
             return {"correct": correct, "answered": answered, "accuracy": correct / len(scores), "total": len(scores)}
         case _:
-            return {task: {"score": round(fmean(tasks[task]), 2)} for task in sorted(tasks)}
+            scored = {task: {"score": round(fmean(tasks[task]), 2)} for task in sorted(tasks)}
+            return scored | {task: scored.get(task, {}) | {"nll": fmean(fed[task])} for task in sorted(fed)}

@@ -14,7 +14,7 @@ def load_runs(output_dir: Path | str = "outputs") -> pd.DataFrame:
     """One line for every stored run, oldest grid first; `grid` is the last grid that held it."""
     with Store.existing(output_dir) as store:
         grids = store.latest_grids()
-        table = runs_table(analyse(store, [store.run(run) for run in grids]))
+        table = runs_table(analyse(store, store.runs()))
     table.insert(1, "grid", list(grids.values()))
     return table
 

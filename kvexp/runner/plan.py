@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -14,16 +15,18 @@ from kvexp.models.architecture import Architecture
 from kvexp.models.prompts import PromptStyle
 from kvexp.presses.budget import Budget
 from kvexp.presses.catalog import bind_press, build_press
-from kvexp.presses.identity import identity
+from kvexp.presses.identity import identity, users_code
 from kvexp.presses.press import Press
 from kvexp.results.store.records import CellRecord
+from kvexp.results.store.runs import digest
+from kvexp.sources import code_of
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 U = TypeVar("U")
 
-# Raise it when a change to prompts, engine or metrics alters results, so that stored ones are not served.
-RESULTS_VERSION = 1
+# Raise it when a change to prompts or engine alters answers, so that stored ones are not served.
+RESULTS_VERSION = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,9 +91,17 @@ class Cell:
             [model.revision, model.dtype, model.config],
             [settings.press_name, identity(self.press), settings.ratio, settings.budget],
             asdict(self.style),
-            [settings.fidelity, settings.save_masks],
+            [settings.fidelity, settings.save_masks, settings.history],
+            [settings.sampling.model_dump(), settings.seed if settings.sampling.temperature else None],
         ]
         return hashlib.sha256(json.dumps(decisive, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+    @cached_property
+    def source(self) -> dict[str, bytes]:
+        """The user's own files behind the press and the metric, by path."""
+        module = getattr(self.settings.dataset, "metric", "").rpartition(".")[0]
+        found = [*users_code(self.press), code_of(module) if module else None]
+        return {path: text for code in filter(None, found) for path, text in sorted(code.files.items())}
 
     def record(self) -> CellRecord:
         settings = self.settings
@@ -104,6 +115,8 @@ class Cell:
             config=config,
             baseline_key=baseline.key,
             twin_key=Cell(settings, undemoted).key if self.press.structure_demotion else None,
+            source=digest([(path, text.hex()) for path, text in self.source.items()]) if self.source else "",
+            folder=os.getcwd(),
         )
 
 

@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from kvexp.data import metrics
 from kvexp.engine.decode import Sequence
 from kvexp.engine.prefill import ContextTokens
 from kvexp.models.model import Model
@@ -15,6 +14,7 @@ from kvexp.presses.scoring import Prefilled
 from kvexp.results.store.records import Result
 from kvexp.runner.footprint import ContextMap, Footprint
 from kvexp.runner.plan import Cell
+from kvexp.runner.provenance import made_with
 from kvexp.runner.sharing import Place, compress_all
 from kvexp.runner.tasks import Outcome, Task
 
@@ -137,7 +137,6 @@ class Unit:
         pair_bytes = 2 * architecture.head_dim * model.dtype.itemsize * footprint.pair_share
         result = Result(
             prediction=prediction,
-            score=metrics.score(row, prediction),
             context_tokens=len(request.prompt.context.tokens),
             truncated_tokens=request.prompt.truncated,
             generated_tokens=len(answer.tokens),
@@ -152,6 +151,7 @@ class Unit:
             kl=kl,
             top1=top1,
             view=footprint.view(self._tokens) if request.task.view else None,
+            made_with=made_with(model.device),
         )
         return Outcome(request.cell.key, row.key, result)
 

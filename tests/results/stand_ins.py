@@ -68,6 +68,7 @@ def make_result(score=100.0, kept=((400, 600), (100, 300), (500, 500)), **fields
         "achieved_ratio": 1 - rate,
         "cache_bytes": int(kept.sum()) * 512,
         "floors": {},
+        "made_with": VERSIONS,
         "first_token_logprobs": {5: -0.25, 17: -2.0, 3: -3.5, 99: -4.0, 41: -6.0},
         "seconds": {"prefill": 2.0, "compress": 0.25, "decode": 0.5},
         "usage": Usage(
@@ -107,8 +108,8 @@ def fill(store, cells, rows, result=plausible_result, command="python -m kvexp -
     """Register a grid, store a result for each of its rows that lacks one, and return its id."""
     grid_id = store.add_grid(command, [(cell, rows) for cell in cells], VERSIONS)
     for cell in cells:
-        finished = store.finished(cell.key)
-        store.put((cell.key, row.key, result(cell, row)) for row in rows if row.key not in finished)
+        _, finished = store.stored(cell.key, rows)
+        store.put((cell.key, row, result(cell, row)) for row, done in zip(rows, finished, strict=True) if not done)
     return grid_id
 
 

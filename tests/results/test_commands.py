@@ -85,7 +85,7 @@ def test_export_writes_the_leaderboards_layout(store, command):
     plain, demoted = (make_cell(ratio=0.875, demotion=d, model="Qwen/Qwen3-8B", dataset=dataset) for d in (0.0, 0.25))
 
     def result(cell, row):
-        return make_result(100 * (row.index < 4), prediction="=1+1" if row.index == 0 else "1001")
+        return make_result(100 * (row.index < 4), prediction=["@Override", "=a\rb"][min(row.index, 1)])
 
     ids = [run.id for run in store.grid(fill(store, [plain, demoted], make_rows(["vt", "cwe"], 3), result)).runs]
     first, second, again = map(Path, command("export", *ids, ids[0]).splitlines())
@@ -98,8 +98,8 @@ def test_export_writes_the_leaderboards_layout(store, command):
     assert expected.items() <= config.items()
     predictions = pd.read_csv(first / "predictions.csv")
     assert predictions[["task", "answer", "predicted_answer", "compression_ratio"]].values.tolist()[:2] == [
-        ["vt", "['1000']", "'=1+1", 0.875],
-        ["vt", "['1001']", "1001", 0.875],
+        ["vt", "['1000']", "@Override", 0.875],
+        ["vt", "['1001']", "=a\rb", 0.875],
     ]
 
 

@@ -133,7 +133,7 @@ def test_recomputed_results_replace_the_old_ones_everywhere(store):
     client.update_run(baseline.info.run_id, name="my reference")
     client.set_tag(baseline.info.run_id, "mlflow.note.content", "my note")
 
-    store.put((BASELINE.key, row.key, make_result(62.3, prediction="new")) for row in ROWS)
+    store.put((BASELINE.key, row, make_result(62.3, prediction="new")) for row in ROWS)
     published = publish(store, grid_id)
     client, (baseline, plain) = logged_runs(store.output_dir)
     assert (baseline.data.metrics["score/mean"], baseline.data.metrics["floors/empty_layer"]) == (62.3, 0)
@@ -147,8 +147,8 @@ def test_recomputed_results_replace_the_old_ones_everywhere(store):
 
 def test_an_incomplete_run_has_no_score_and_is_completed_in_place(store):
     grid_id = store.add_grid("", [(PLAIN, ROWS), (DEMOTED, ROWS)], VERSIONS)
-    store.put((PLAIN.key, row.key, make_result()) for row in ROWS[:3])
-    store.fail(PLAIN.key, ROWS[3].key, "row 3 does not fit in memory")
+    store.put((PLAIN.key, row, make_result()) for row in ROWS[:3])
+    store.fail(PLAIN.key, ROWS[3], "row 3 does not fit in memory")
     published = publish(store, grid_id)
     _, failed = logged_runs(store.output_dir)
     assert list(published.table["status"]) == ["failed", "incomplete"]
@@ -204,7 +204,7 @@ def test_cells_with_their_own_models_rows_and_experiments(store):
     other = [make_cell(press, model="other", experiment_name="Default") for press in ("no_press", "kvzip")]
     runs = [(BASELINE, ROWS), (PLAIN, ROWS), (other[0], ROWS[:2]), (other[1], ROWS[:2])]
     for score, (cell, rows) in zip((90, 70, 50, None), runs, strict=True):
-        store.put((cell.key, row.key, make_result(score)) for row in rows)
+        store.put((cell.key, row, make_result(score)) for row in rows)
     published = publish(store, store.add_grid("", runs, VERSIONS))
     assert list(published.table["model.name"]) == ["tiny", "tiny", "other", "other"]
     np.testing.assert_equal(list(published.table["vs_baseline/mean"]), [np.nan, -20, np.nan, np.nan])

@@ -10,11 +10,16 @@ import pytest
 
 from kvexp.errors import KvexpError
 from kvexp.results.load import load_predictions, load_runs
+from kvexp.results.store.answers import Score
 from kvexp.results.store.records import TokenView
 from kvexp.results.store.store import Store
 from tests.results.stand_ins import VERSIONS, fill, make_cell, make_result, make_rows
 
 ROOT = Path(__file__).parents[2]
+
+
+def finished(store, cell_key, rows):
+    return [row for row, _ in store.results(cell_key, rows)]
 
 
 def test_a_result_comes_back_as_it_went_in(tmp_path):
@@ -28,14 +33,20 @@ def test_a_result_comes_back_as_it_went_in(tmp_path):
         top1=0.5,
         floors={"empty_layer": np.int64(2)},
         view=view,
+        vote="b",
+        reasoning="hm",
+        nll=0.75,
+        cut_off=False,
+        peak_cache_bytes=2**40,
+        full_cache_bytes=2**41,
     )
     rows = make_rows()
     with Store(tmp_path) as store:
-        store.put([("cell", rows[1].key, result)])
+        store.put([("cell", rows[1], result)])
     with Store(tmp_path) as store:
         [(row, found)] = store.results("cell", rows, masks=True)
-        assert store.finished("cell") == {row.key} == {rows[1].key}
-        assert store.finished("another cell") == set()
+        assert finished(store, "cell", rows) == [row] == [rows[1]]
+        assert not finished(store, "another cell", rows)
     expected, actual = asdict(result), asdict(found)
     usage = actual.pop("usage")
     for name, value in expected.pop("usage").items():
@@ -46,7 +57,7 @@ def test_a_result_comes_back_as_it_went_in(tmp_path):
 def test_results_stream_in_the_order_asked_for(tmp_path):
     rows = make_rows(per_task=250)
     with Store(tmp_path) as store:
-        store.put(("cell", row.key, make_result(row.index % 101)) for row in rows)
+        store.put(("cell", row, make_result(row.index % 101)) for row in rows)
         asked = [*rows[::-1], rows[3]]
         assert [result.score for _, result in store.results("cell", asked)] == [row.index % 101 for row in asked]
 
@@ -67,13 +78,28 @@ def test_a_failure_stands_until_the_row_has_a_result(tmp_path):
     cell, rows = make_cell(), make_rows(["needle"], 2)
     with Store(tmp_path) as store:
         [run] = store.grid(store.add_grid("", [(cell, rows)], VERSIONS)).runs
-        store.put([(cell.key, rows[0].key, make_result())])
+        store.put([(cell.key, rows[0], make_result())])
         assert store.progress(run).status == "incomplete"
-        store.fail(cell.key, rows[1].key, "out of memory")
+        store.fail(cell.key, rows[1], "out of memory")
         assert store.progress(run).status == "failed"
         assert store.progress(run).message == "1 of 2 rows have no result: out of memory"
-        store.put([(cell.key, rows[1].key, make_result())])
+        store.put([(cell.key, rows[1], make_result())])
         assert (store.progress(run).status, store.progress(run).failures) == ("complete", [])
+
+
+def test_a_score_never_stands_beside_another_prediction(tmp_path):
+    cell, [row] = make_cell(), make_rows(["needle"], 1)
+    other_metric = replace(row, key="other", metric="f1")
+    with Store(tmp_path) as store:
+        run, other = store.grid(store.add_grid("", [(cell, [row]), (cell, [other_metric])], VERSIONS)).runs
+        store.put([(cell.key, row, make_result(100, prediction="old"))])
+        assert store.stored(cell.key, [row, other_metric]) == ([True, True], [True, False])
+        store.put_scores([Score(cell.key, other_metric, "old", 40, None)])
+        assert (store.scores(run), store.scores(other), store.column(other, "prediction")) == ([100], [40], ["old"])
+        store.put([(cell.key, row, make_result(0, prediction="new", nll=1.5))])
+        assert (store.scores(run), store.scores(other), store.column(other, "prediction")) == ([0], [None], [None])
+        assert store.progress(other).status == "incomplete" and not finished(store, cell.key, other.rows)
+        assert store.column(run, "nll") == [1.5]
 
 
 def test_identical_rows_share_a_result_and_both_count(tmp_path):
@@ -89,12 +115,12 @@ def test_processes_open_a_new_store_at_once_and_lose_nothing(tmp_path):
     script = """
 import sys
 from kvexp.results.store.store import Store
-from tests.results.stand_ins import make_result
+from tests.results.stand_ins import make_result, make_rows
 print(flush=True)
 sys.stdin.read()
 with Store(sys.argv[1]) as store:
-    for i in range(20):
-        store.put([("cell", f"{sys.argv[2]}-{i}", make_result())])
+    for row in make_rows([sys.argv[2]], 20):
+        store.put([("cell", row, make_result())])
 """
     command = [sys.executable, "-c", script, str(tmp_path / "new")]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -105,17 +131,18 @@ with Store(sys.argv[1]) as store:
         writer.stdin.close()
     assert [writer.wait(60) for writer in writers] == [0] * 4
     with Store(tmp_path / "new") as store:
-        assert len(store.finished("cell")) == 80
+        assert len(finished(store, "cell", make_rows("0123", 20))) == 80
 
 
 def test_a_full_disk_refuses_the_whole_batch_and_keeps_the_rest(tmp_path):
+    early, *later = rows = make_rows(per_task=250)
     with Store(tmp_path) as store:
-        store.put([("cell", "early", make_result())])
-        store._database.query("PRAGMA max_page_count = 1")  # SQLite then fails just as it does on ENOSPC
+        store.put([("cell", early, make_result())])
+        store.database.query("PRAGMA max_page_count = 1")  # SQLite then fails just as it does on ENOSPC
         with pytest.raises(KvexpError, match="disk is full"):
-            store.put(("cell", str(i), make_result()) for i in range(500))
+            store.put(("cell", row, make_result()) for row in later)
     with Store(tmp_path) as store:
-        assert store.finished("cell") == {"early"}
+        assert finished(store, "cell", rows) == [early]
 
 
 def test_a_folder_that_cannot_be_made(tmp_path):
@@ -136,7 +163,7 @@ def test_a_damaged_store(tmp_path, damage):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [("PRAGMA user_version = 2", "has format 2.*Upgrade kvexp"), ("PRAGMA application_id = 0", "not a kvexp store")],
+    [("PRAGMA user_version = 3", "has format 3.*Upgrade kvexp"), ("PRAGMA application_id = 0", "not a kvexp store")],
 )
 def test_a_newer_or_foreign_store_is_refused_untouched(tmp_path, change, message):
     Store(tmp_path).close()
@@ -147,21 +174,6 @@ def test_a_newer_or_foreign_store_is_refused_untouched(tmp_path, change, message
     with pytest.raises(KvexpError, match=message):
         Store(tmp_path)
     assert path.read_bytes() == before
-
-
-def test_format_1_still_opens(tmp_path):
-    with closing(sqlite3.connect(tmp_path / "results.db")) as connection:
-        connection.executescript((Path(__file__).parent / "data" / "format_1.sql").read_text(encoding="utf-8"))
-    runs = load_runs(tmp_path).set_index("press")
-    assert list(runs["status"]) == ["complete", "complete", "failed"]
-    kvzip = runs.loc["kvzip"]
-    assert list(kvzip[["score/mean", "vs_baseline/mean", "floors/empty_layer", "fidelity/kl"]]) == [25, -75, 2, 0.5]
-    first = load_predictions(tmp_path, kvzip["run"]).iloc[0]
-    assert (first["prediction"], first["keep"]) == ("数字 1000", "oA==")
-    assert first["kept_per_head"].tolist() == [[400, 600], [100, 300], [500, 500]]
-    with Store(tmp_path) as store:
-        run = store.run(kvzip["run"])
-        assert next(store.results(run.cell.key, run.rows))[1].view.texts == ("a", " b")
 
 
 def test_importing_loads_nothing_heavy():

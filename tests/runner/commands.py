@@ -117,8 +117,11 @@ class Job:
                 for row, result in store.results(run.cell.key, run.rows, masks=True)
             }
 
+    def store(self):
+        return Store.existing(self.output)
+
     def n_stored(self):
-        return len(query(self.output / "results.db", "SELECT 1 FROM results"))
+        return len(query(self.output / "results.db", "SELECT 1 FROM scores"))
 
     def statuses(self):
         return [status for (status,) in query(self.output / "mlflow.db", "SELECT status FROM runs")]

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from kvexp.models.source import Source
+from kvexp.runner.worker import Worker
 from tests.runner.commands import Job
 
 
@@ -29,3 +30,22 @@ def loads(monkeypatch):
     names, load = [], Source.load
     monkeypatch.setattr(Source, "load", lambda self: names.append(self.settings.name) or load(self))
     return names
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """Takes the (press, ratio, row) that were computed since it was last called."""
+    tasks, run = [], Worker.run
+
+    def noting(self, jobs):
+        for outcomes in run(self, jobs):
+            ended = [(self.cells[o.cell_key].settings, o.row_key) for o in outcomes if o.is_final]
+            tasks.extend((settings.press_name, settings.ratio, row) for settings, row in ended)
+            yield outcomes
+
+    def take():
+        taken, tasks[:] = tasks[:], []
+        return taken
+
+    monkeypatch.setattr(Worker, "run", noting)
+    return take

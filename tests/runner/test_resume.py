@@ -2,29 +2,7 @@
 
 import sys
 
-import pytest
-
-from kvexp.runner.worker import Worker
 from tests.support.models import save_model
-
-
-@pytest.fixture
-def computed(monkeypatch):
-    """Takes the (press, ratio, row) that were computed since it was last called."""
-    tasks, run = [], Worker.run
-
-    def noting(self, jobs):
-        for outcomes in run(self, jobs):
-            cells = (self.cells[outcome.cell_key].settings for outcome in outcomes)
-            tasks.extend((s.press_name, s.ratio, o.row_key) for s, o in zip(cells, outcomes, strict=True))
-            yield outcomes
-
-    def take():
-        taken, tasks[:] = tasks[:], []
-        return taken
-
-    monkeypatch.setattr(Worker, "run", noting)
-    return take
 
 
 def test_only_what_is_new_is_computed(job, computed, loads):
@@ -53,7 +31,7 @@ def test_an_edited_row_alone_is_computed_again(job, computed, no_mlflow):
     job.run("press=random", "ratio=0.5")
     answers, _ = job.answers(), computed()
     job.rows[0]["question"] = "Why?"
-    job.rows[1]["answer"] = "tar"
+    job.rows[1]["answer_prefix"] = "tar"
     job.rows[2]["context"] += "!"
     job.rows.reverse()
     job.write_rows()

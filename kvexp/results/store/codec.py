@@ -1,5 +1,9 @@
 """A `Result` as columns of the store, and back."""
 
+import hashlib
+import zlib
+from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -7,74 +11,73 @@ import orjson
 
 from kvexp.results.store.records import Result, TokenView, Usage
 
+_HELD_ELSEWHERE = ("prediction", "score", "vote", "made_with", "kept_per_head", "usage", "view", "keep")
+_DETAILS = [field.name for field in fields(Result) if field.name not in _HELD_ELSEWHERE]
+
 
 def to_json(value: Any) -> str:
     return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS).decode()
 
 
-def encode(result: Result) -> tuple[float | None, str, str, bytes, str | None, str | None]:
-    """The columns score, prediction, details, arrays, view and keep."""
+def checksum(text: str) -> int:
+    """Fits SQLite's integers."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
+
+
+def encode(result: Result, references: Sequence[str]) -> tuple[str, str, bytes, bytes | None, str | None]:
+    """The columns prediction, details, arrays, view and keep. The worker looked for `references` in the context."""
     usage, view = result.usage, result.view
-    details = {
-        "shape": (*result.kept_per_head.shape, len(usage.class_tokens), len(usage.position_tokens)),
-        "context_tokens": result.context_tokens,
-        "truncated_tokens": result.truncated_tokens,
-        "generated_tokens": result.generated_tokens,
-        "achieved_ratio": result.achieved_ratio,
-        "cache_bytes": result.cache_bytes,
-        "floors": result.floors,
+    details = {name: value for name in _DETAILS if (value := getattr(result, name)) is not None} | {
         "first_token_logprobs": list(result.first_token_logprobs.items()),
-        "seconds": result.seconds,
+        "shape": (*result.kept_per_head.shape, len(usage.class_tokens), len(usage.position_tokens)),
         "answer_tokens": usage.answer_tokens,
         "answer_kept": usage.answer_kept,
-        "kl": result.kl,
-        "top1": result.top1,
-        "vote": result.vote,
-        "reasoning": result.reasoning,
-        "nll": result.nll,
-        "cut_off": result.cut_off,
-        "peak_cache_bytes": result.peak_cache_bytes,
-        "full_cache_bytes": result.full_cache_bytes,
-        "made_with": result.made_with,
+        "references": checksum(to_json(references)),
     }
     counts = (result.kept_per_head.ravel(), usage.class_tokens, usage.position_tokens)
     means = (usage.class_kept.ravel(), usage.position_kept)
     return (
-        None if result.score is None else float(result.score),
         result.prediction,
         to_json(details),
         np.concatenate(counts).astype("<i4").tobytes() + np.concatenate(means).astype("<f4").tobytes(),
-        to_json({"texts": view.texts, "heads": view.heads.tolist(), "demoted": view.demoted}) if view else None,
+        _encode_view(view) if view else None,
         result.keep,
     )
 
 
-def decode(
-    score: float | None, prediction: str, details: str, arrays: bytes, view: str | None, keep: str | None
-) -> Result:
-    fields = orjson.loads(details)
-    layers, heads, classes, bins = fields.pop("shape")
+def decode(columns: Sequence[Any], references: Sequence[str], **held_elsewhere: Any) -> Result:
+    """`columns` are `encode`'s. What was measured for other references than these is left out."""
+    prediction, text, arrays, view, keep = columns
+    details = orjson.loads(text)
+    layers, heads, classes, bins = details.pop("shape")
     counts = np.frombuffer(arrays, "<i4", layers * heads + classes + bins)
     means = np.frombuffer(arrays, "<f4", offset=counts.nbytes)
+    # Format 1 has no checksum, and needs none: its references were part of the answer's key.
+    same_references = details.pop("references", None) in (None, checksum(to_json(references)))
     usage = Usage(
         class_tokens=counts[layers * heads : -bins],
         class_kept=means[:-bins].reshape(layers, classes),
         position_tokens=counts[-bins:],
         position_kept=means[-bins:],
-        answer_tokens=fields.pop("answer_tokens"),
-        answer_kept=fields.pop("answer_kept"),
+        answer_tokens=details.pop("answer_tokens") * same_references,
+        answer_kept=details.pop("answer_kept") * same_references,
     )
     return Result(
-        score=score,
         prediction=prediction,
         kept_per_head=counts[: layers * heads].reshape(layers, heads),
-        first_token_logprobs=dict(fields.pop("first_token_logprobs")),
+        first_token_logprobs=dict(details.pop("first_token_logprobs")),
         usage=usage,
         keep=keep,
-        view=None if view is None else _decode_view(**orjson.loads(view)),
-        **fields,
+        view=None if view is None else _decode_view(view),
+        **details,
+        **held_elsewhere,
     )
 
 
-def _decode_view(texts: list[str], heads: list[int], demoted: list[int]) -> TokenView:
-    return TokenView(texts=tuple(texts), heads=np.array(heads), demoted=tuple(demoted))
+def _encode_view(view: TokenView) -> bytes:
+    return zlib.compress(orjson.dumps({"texts": view.texts, "heads": view.heads.tolist(), "demoted": view.demoted}), 1)
+
+
+def _decode_view(column: bytes | str) -> TokenView:
+    view = orjson.loads(column if isinstance(column, str) else zlib.decompress(column))  # format 1 has plain text
+    return TokenView(texts=tuple(view["texts"]), heads=np.array(view["heads"]), demoted=tuple(view["demoted"]))

@@ -52,6 +52,8 @@ class CellRecord:
     baseline_key: str  # key of the uncompressed cell with the same model and prompts; it may never have run
     twin_key: str | None  # key of the same cell without demotion; None when demotion is off
     code: str = ""  # hash of the user's own code in the press, which tells its versions apart; empty if it has none
+    source: str = ""  # key of the user's files, the press's and the metric's, for `Store.source`
+    folder: str = ""  # the working folder, from which relative paths in `config` start
 
 
 @dataclass(frozen=True, kw_only=True)
