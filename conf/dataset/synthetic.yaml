@@ -1,6 +1,7 @@
 # Generated needle, tracking and counting tasks in RULER's families. Needs no download.
 name: synthetic
 tasks: null  # null: niah_single_1, niah_multikey_1, niah_multikey_3, niah_multivalue, niah_multiquery, vt, cwe, fwe
+# The task niah_turns, a conversation, runs only when named.
 limit: 2  # rows per task
 fraction: null
 length: 1024  # tokens of prompt plus answer

@@ -1,6 +1,7 @@
 """What the built-in datasets consist of. Facts only, so that settings can be checked without loading anything."""
 
 from dataclasses import dataclass
+from pathlib import PurePath
 
 FILE_FORMATS = {
     ".jsonl": "jsonl",
@@ -9,6 +10,7 @@ FILE_FORMATS = {
     ".csv": "csv",
     ".tsv": "tsv",
     ".parquet": "parquet",
+    ".xlsx": "xlsx",
 }
 
 SYNTHETIC_TASKS = (
@@ -21,6 +23,7 @@ SYNTHETIC_TASKS = (
     "cwe",
     "fwe",
 )
+TURNS_TASK = "niah_turns"  # runs only when named
 ONE_NEEDLE_TASKS = SYNTHETIC_TASKS[:3]
 
 SHORT_TASKS = tuple(f"tokens_{n}" for n in (1, 2, 3, 4, 5, 8, 16, 32, 64))
@@ -33,7 +36,8 @@ class Benchmark:
     subset: str | None = None
     subset_per_task: bool = False
     on_request: frozenset[str] = frozenset()  # tasks that run only when named
-    answer_column: str = "answer"
+    columns: tuple[str, ...] = ("context", "question", "answer")
+    prepared: bool = True  # its rows come with their prompts, in one folder for each subset
 
 
 def _by_task(**tasks_of_metric: str) -> dict[str, str]:
@@ -73,6 +77,16 @@ _INFINITEBENCH = _by_task(
     infinitebench_math_calc="math_calc",
 )
 _LOOGLE = _by_task(loogle_rouge_l="shortdep_qa longdep_qa longdep_summarization", loogle_cloze="shortdep_cloze")
+_SCBENCH = _by_task(
+    scbench_value="scbench_kv scbench_prefix_suffix",
+    contains_all="scbench_vt",
+    scbench_function="scbench_repoqa scbench_repoqa_and_kv",
+    infinitebench_speaker="scbench_qa_eng scbench_many_shot",
+    infinitebench_f1_zh="scbench_qa_chn",
+    scbench_choice="scbench_choice_eng",
+    infinitebench_math_find="scbench_mf",
+    infinitebench_rouge="scbench_summary scbench_summary_with_needles",
+)
 
 BENCHMARKS = {
     "ruler": Benchmark(hub_id="simonjegou/ruler", metrics=_RULER),
@@ -81,10 +95,13 @@ BENCHMARKS = {
         metrics=_LONGBENCH | _LONGBENCH_E,
         subset_per_task=True,
         on_request=_CHINESE.union(_LONGBENCH_E),
-        answer_column="answers",
+        columns=("context", "question", "answers"),
     ),
     "longbench_e": Benchmark(
-        hub_id="Xnhyacinth/LongBench", metrics=_LONGBENCH_E, subset_per_task=True, answer_column="answers"
+        hub_id="Xnhyacinth/LongBench",
+        metrics=_LONGBENCH_E,
+        subset_per_task=True,
+        columns=("context", "question", "answers"),
     ),
     "longbench_v2": Benchmark(
         hub_id="simonjegou/LongBench-v2", metrics={"longbench_v2": "longbench_v2"}, subset="0shot"
@@ -93,5 +110,18 @@ BENCHMARKS = {
     "loogle": Benchmark(hub_id="simonjegou/loogle", metrics=_LOOGLE, subset_per_task=True),
     "aime25": Benchmark(hub_id="alessiodevoto/aime25", metrics={"aime25": "boxed"}),
     "math500": Benchmark(hub_id="alessiodevoto/math500", metrics={"math500": "boxed"}),
+    "scbench": Benchmark(
+        hub_id="microsoft/SCBench", metrics=_SCBENCH, subset_per_task=True, columns=("multi_turns",), prepared=False
+    ),
 }
 RULER_LENGTHS = (4096, 8192, 16384)
+_TASK_METRICS = {task: metric for benchmark in BENCHMARKS.values() for task, metric in benchmark.metrics.items()}
+
+
+def metric_of_task(task: str) -> str | None:
+    """A benchmark's task keeps its rule, wherever its rows come from."""
+    return "contains_all" if task.startswith("niah") else _TASK_METRICS.get(task)
+
+
+def format_of(path: str) -> str | None:
+    return FILE_FORMATS.get(PurePath(path.lower().removesuffix(".gz")).suffix)

@@ -1,18 +1,23 @@
-"""From a record of any source (column name to value) to a checked Row."""
+"""Records of any source (column name to value): finding a column, reading it as text, and nested rows."""
 
+import datetime
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from kvexp.data.rows import Row
+from kvexp.data.cells import structure
 from kvexp.data.settings import Columns
 from kvexp.errors import KvexpError
 
-DEFAULT_TASK = "default"
-_ABSENT = object()
+Record = dict[str, Any]
+Records = Iterator[tuple[str, Any]]  # each with the place that a message should name; {} is a blank row
+
+ABSENT: Any = object()
+# Columns that mark a record as one row, besides the fields' own.
+PUBLISHED_COLUMNS = ("answers", "outputs", "input", "problem", "messages", "conversations", "multi_turns")
 
 
 class RecordError(KvexpError):
@@ -22,99 +27,100 @@ class RecordError(KvexpError):
 @lru_cache(maxsize=4096)
 def plain_name(column: str) -> str:
     """`Answer Prefix`, `answer-prefix` and `answerPrefix` all name one column."""
-    return re.sub(r"[\s_\ufeff-]+", "", column).casefold()
+    return re.sub(r"[\s_\ufeff\u200b-]+", "", column).casefold()
 
 
-def find_column(names: Iterable[str], wanted: str) -> str | None:
-    plain = plain_name(wanted)
-    found = [name for name in names if plain_name(name) == plain]
+@lru_cache(maxsize=4096)
+def _find_column(names: tuple[str, ...], wanted: str) -> str | None:
+    found = [name for name in names if plain_name(name) == plain_name(wanted)]
     if len(found) > 1:
         raise RecordError(f"the columns {found[0]!r} and {found[1]!r} both read as {wanted!r}; rename one")
     return found[0] if found else None
 
 
-def _lookup(record: Any, path: str) -> Any:
-    if isinstance(record, list):
-        values = [_lookup(item, path) for item in record]
-        return _ABSENT if any(value is _ABSENT for value in values) else values
-    if not isinstance(record, Mapping):
-        return _ABSENT
-    if (name := find_column(record, path)) is not None:
-        return record[name]
+def find_column(names: Iterable[str], wanted: str) -> str | None:
+    return _find_column(tuple(names), wanted)
+
+
+def has(record: Record, *columns: str) -> bool:
+    return all(find_column(record, column) is not None for column in columns)
+
+
+def lookup(value: Any, path: str) -> Any:
+    """`answers.text` reaches into an object, or into each object of a list; `messages.-1` takes one of a list."""
+    value = structure(value)
+    if isinstance(value, dict) and (name := find_column(value, path)) is not None:
+        return value[name]
     outer, dot, inner = path.partition(".")
-    return _lookup(_lookup(record, outer), inner) if dot else _ABSENT
+    if isinstance(value, list) and not re.fullmatch("-?[0-9]+", outer):
+        values = [lookup(item, path) for item in value]
+        return ABSENT if any(value is ABSENT for value in values) else values
+    if dot:
+        return lookup(lookup(value, outer), inner)
+    return value[int(path)] if isinstance(value, list) and -len(value) <= int(path) < len(value) else ABSENT
 
 
-def _field(record: Mapping[str, Any], columns: Columns, field: str, *, required: bool = False) -> Any:
-    column = getattr(columns, field)
-    value = _lookup(record, column)
-    if value is not _ABSENT:
-        return value
-    if not required and column == field:
-        return None
-    found = ", ".join(repr(name[:40]) for name in list(record)[:20])
-    unlabelled = ", or dataset.metric=none for rows without answers" if field == "answer" else ""
-    raise RecordError(f"no column {column!r} among {found}. Set dataset.columns.{field} to its name{unlabelled}")
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in list(names)[:20])
 
 
-def _text(value: Any, field: str) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+def as_text(value: Any, field: str) -> str:
+    if isinstance(value, str):
+        try:
+            value.isascii() or value.encode()
+        except UnicodeEncodeError as error:
+            raise RecordError(f"{field} has half of a surrogate pair at character {error.start + 1}") from None
+        return str(value)
+    if value is None or value is ABSENT or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float) and value.is_integer():
         return str(int(value))  # data frames turn whole numbers into floats when one is missing
-    if isinstance(value, int | float | Decimal):
-        return str(value)
-    if isinstance(value, Mapping) and value:
+    if isinstance(value, int | float | Decimal | datetime.date):
+        return str(value).removesuffix(" 00:00:00")
+    if isinstance(value, dict) and value:
         raise RecordError(
-            f"{field} is an object with the keys {', '.join(value)}. "
+            f"{field} is an object with the keys {listed(value)}. "
             f"Name the one that holds the text: dataset.columns.{field}=<column>.<key>"
         )
-    if not isinstance(value, str):
-        raise RecordError(f"{field} must be text, not {type(value).__name__}")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise RecordError(f"{field} has half of a surrogate pair at character {error.start + 1}") from None
-    return value
+    raise RecordError(f"{field} must be text, not {type(value).__name__}")
 
 
-def _answers(value: Any) -> tuple[str, ...]:
-    texts = (_text(item, "answer") for item in (value if isinstance(value, list) else [value]))
-    return tuple(text for text in texts if text.strip()) or ("",)
+def _elements(record: Record, name: str) -> Iterator[Record]:
+    """Each inherits the columns beside its list."""
+    value = structure(record[name])
+    outer = {column: cell for column, cell in record.items() if column != name}
+    for element in value if isinstance(value, list) else [value]:
+        if not isinstance(element, dict):
+            raise RecordError(f"dataset.each: {name!r} must hold objects, not {type(element).__name__}")
+        yield outer | element
 
 
-def _max_new_tokens(value: Any) -> int | None:
-    text = _text(value, "max_new_tokens").strip()
-    if not text:
-        return None
-    # At most two zeros after the point: 1.000 is a thousand in much of the world.
-    whole = re.fullmatch(r"\+?0*([1-9][0-9]{0,8})(?:[.,]0{1,2})?", text)
-    if not whole:
-        raise RecordError(f"max_new_tokens is {text[:40]!r}; write a whole number above 0, in digits only")
-    return int(whole[1])
+def _path_to_rows(record: Record, marks: tuple[str, ...]) -> list[str] | None:
+    """Down the only list of objects, until one has a question or an answer."""
+    if any(find_column(record, mark) is not None for mark in marks):
+        return []
+    lists = [name for name, value in record.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if len(lists) != 1:
+        return ["qas"] if record.get("qas") == [] else None  # a paragraph of SQuAD that nobody asked about
+    below = _path_to_rows(record[lists[0]][0], marks)
+    return None if below is None else [lists[0], *below]
 
 
-def task_of(record: Mapping[str, Any], columns: Columns) -> str:
-    return _text(_field(record, columns, "task"), "task").strip() or DEFAULT_TASK
+def unnest(record: Record, each: str | None, columns: Columns) -> Iterator[Record]:
+    """One record for each element of the list at `each`; by default, of the list that holds the questions."""
 
+    def descend(record: Record, path: list[str]) -> Iterator[Record]:
+        if not path:
+            yield record
+        elif (name := find_column(record, path[0])) is None:
+            raise RecordError(f"dataset.each: no column {path[0]!r} among {listed(record)}")
+        else:
+            for element in _elements(record, name):
+                yield from descend(element, path[1:])
 
-def to_row(
-    record: Mapping[str, Any], columns: Columns, *, index: int, task: str, metric: str, needs_context: bool = True
-) -> Row:
-    context = _text(_field(record, columns, "context", required=True), "context")
-    question = _text(_field(record, columns, "question", required=True), "question")
-    answers = () if metric == "none" else _answers(_field(record, columns, "answer", required=True))
-    if needs_context and not context.strip():
-        raise RecordError("the context is empty, so there is nothing to compress")
-    return Row(
-        index=index,
-        task=task,
-        context=context,
-        question=question,
-        answer_prefix=_text(_field(record, columns, "answer_prefix"), "answer_prefix"),
-        answers=answers,
-        max_new_tokens=_max_new_tokens(_field(record, columns, "max_new_tokens")),
-        metric=metric,
-    )
+    if each:
+        return descend(record, each.split("."))
+    marks = tuple(column.partition(".")[0] for column in (columns.question, columns.answer) if column)
+    return descend(record, _path_to_rows(record, marks + PUBLISHED_COLUMNS) or [])

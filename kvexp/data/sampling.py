@@ -5,7 +5,9 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterable
 
+from kvexp.data.limits import MAX_ROWS, TOO_MANY
 from kvexp.data.settings import DatasetSettings, check_tasks
+from kvexp.errors import KvexpError
 
 
 def sample_size(available: int, settings: DatasetSettings) -> int:
@@ -23,6 +25,8 @@ def select(tasks: Iterable[str], settings: DatasetSettings, *, seed: int, source
     for place, task in enumerate(tasks):
         places[task].append(place)
     check_tasks(settings.tasks or (), places, source)
+    if sum(sample_size(len(places[task]), settings) for task in settings.tasks or places) > MAX_ROWS:
+        raise KvexpError(f"{source}: {TOO_MANY}; lower dataset.limit or dataset.fraction")
     chosen = []
     for task in settings.tasks or places:
         ranked = (

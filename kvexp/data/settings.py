@@ -18,8 +18,18 @@ from pydantic import (
     model_validator,
 )
 
-from kvexp.data.catalog import BENCHMARKS, FILE_FORMATS, ONE_NEEDLE_TASKS, RULER_LENGTHS, SHORT_TASKS, SYNTHETIC_TASKS
-from kvexp.data.metrics import GENERAL_METRICS, METRICS
+from kvexp.data.catalog import (
+    BENCHMARKS,
+    FILE_FORMATS,
+    ONE_NEEDLE_TASKS,
+    RULER_LENGTHS,
+    SHORT_TASKS,
+    SYNTHETIC_TASKS,
+    TURNS_TASK,
+    format_of,
+)
+from kvexp.data.limits import MAX_GENERATED_ROWS, MAX_GENERATED_TOKENS, MAX_LENGTH, MAX_ROWS
+from kvexp.data.metrics.registry import GENERAL_METRICS, METRICS
 from kvexp.errors import KvexpError, invalid_settings
 
 
@@ -56,6 +66,16 @@ def _existing_folder(path: str) -> str:
     return str(folder)
 
 
+def _existing_path(path: str) -> str:
+    return _existing_folder(path) if Path(path).expanduser().is_dir() else _existing_file(path)
+
+
+def _relative_pattern(pattern: str) -> str:
+    if not pattern or Path(pattern).is_absolute() or re.search(r"[^/]\*\*|\*\*[^/]|\.\.", pattern):
+        raise ValueError("write a pattern inside the folder, such as '*.txt'")
+    return pattern
+
+
 def _hub_id_or_folder(path: str) -> str:
     """Anything that is not shaped like `owner/name` is a local path, and is never sent to the Hub."""
     if Path(path).expanduser().is_file():
@@ -74,6 +94,7 @@ def _known_encoding(name: str) -> str:
 File = Annotated[str, AfterValidator(_existing_file)]
 Folder = Annotated[str, AfterValidator(_existing_folder)]
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
+Length = Annotated[int, Field(ge=1, le=MAX_LENGTH)]
 Depth = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -84,7 +105,7 @@ class _Frozen(BaseModel):
 class DatasetSettings(_Frozen):
     name: str
     tasks: Annotated[tuple[str, ...] | None, BeforeValidator(_as_list)] = None
-    limit: int | None = Field(None, ge=1)  # rows per task
+    limit: int | None = Field(None, ge=1, le=MAX_ROWS)  # rows per task
     fraction: float | None = Field(None, gt=0, le=1)  # of each task's rows
 
     @field_validator("tasks")
@@ -96,15 +117,22 @@ class DatasetSettings(_Frozen):
 
 
 class SyntheticSettings(DatasetSettings):
-    limit: int = Field(2, ge=1)
-    length: int = Field(1024, ge=1, le=2**24)  # tokens of prompt plus answer
+    limit: int = Field(2, ge=1, le=MAX_GENERATED_ROWS)
+    length: Length = 1024  # tokens of prompt plus answer
     haystack: File | None = None
     encoding: Encoding = "utf-8"  # of the haystack
     depths: Annotated[tuple[Depth, ...] | None, BeforeValidator(_as_list)] = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        check_tasks(self.tasks or (), SYNTHETIC_TASKS, "synthetic")
+        check_tasks(self.tasks or (), (*SYNTHETIC_TASKS, TURNS_TASK), "synthetic")
+        each = (len(self.depths or [0]) if task in ONE_NEEDLE_TASKS else 1 for task in self.tasks or SYNTHETIC_TASKS)
+        rows = round(self.limit * (self.fraction or 1)) * sum(each)
+        if rows > MAX_GENERATED_ROWS or rows * self.length > MAX_GENERATED_TOKENS:
+            raise ValueError(
+                f"dataset.limit={self.limit} asks for {rows:,} rows of {self.length:,} tokens. At most "
+                f"{MAX_GENERATED_ROWS:,} rows and {MAX_GENERATED_TOKENS:,} tokens are generated"
+            )
         if self.depths and not set(self.tasks or SYNTHETIC_TASKS) & set(ONE_NEEDLE_TASKS):
             raise ValueError(f"dataset.depths applies only to the tasks {', '.join(ONE_NEEDLE_TASKS)}")
         return self
@@ -132,46 +160,65 @@ class ScoredSettings(DatasetSettings):
             "or yours as module.function"
         )
 
-    @model_validator(mode="after")
-    def _has_labels(self) -> Self:
-        if self.metric == "longbench_class" and not self.name.startswith("longbench"):
-            raise ValueError("dataset.metric=longbench_class needs LongBench's list of labels; try exact_match")
-        return self
+
+class TextSettings(ScoredSettings):
+    path: Annotated[str, AfterValidator(_existing_path)]
+    pattern: Annotated[str, AfterValidator(_relative_pattern)] = "*"  # of the files in a folder, at any depth
+    length: Length = 1024  # tokens of context
+    continuation: Length = 128
+    metric: str = "perplexity"
+    encoding: Encoding = "utf-8"
+
+    @field_validator("metric")
+    @classmethod
+    def _has_references(cls, metric: str) -> str:
+        if metric == "none":
+            raise ValueError("the continuation is the reference; choose perplexity, or a metric such as rouge_l")
+        return "perplexity" if metric == "auto" else metric
 
 
 class Columns(_Frozen):
-    """The source's name for each field. A dot reaches into a nested object: `answers.text`."""
+    """The source's name for each field. A dot reaches into an object or a list: `answers.text`."""
 
-    context: str = "context"
-    question: str = "question"
+    context: str | None = "context"  # None: the rows have none
+    question: str | None = "question"
     answer: str = "answer"
     task: str = "task"
+    system: str = "system"
     answer_prefix: str = "answer_prefix"
     max_new_tokens: str = "max_new_tokens"
 
 
-class FileSettings(ScoredSettings):
-    path: File
-    format: Literal["jsonl", "json", "csv", "tsv", "parquet"] | None = None  # None: from the extension
+class TableSettings(ScoredSettings):
+    """How the user's own records are read, from a file or from the Hub."""
+
+    layout: Literal["auto", "plain"] = "auto"  # plain: no published layout is recognised
+    each: str | None = None  # the path to a list that holds the rows
     encoding: Encoding = "utf-8"
+    quotes: bool | None = None  # whether they enclose cells; None: yes, but an ambiguous TSV file is refused
     columns: Columns = Field(default_factory=Columns)
+
+
+class FileSettings(TableSettings):
+    path: File
+    format: Literal["jsonl", "json", "csv", "tsv", "parquet", "xlsx"] | None = None  # None: from the extension
+    sheet: str | None = None  # None: the only one with rows
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.format is None and Path(self.path).suffix.lower() not in FILE_FORMATS:
+        if self.format is None and format_of(self.path) is None:
             raise ValueError(
-                f"dataset.path={self.path}: the extension is none of {', '.join(FILE_FORMATS)}. "
-                "Save the file in one of these formats, or name its format with dataset.format"
+                f"dataset.path={self.path}: the extension is none of {', '.join(FILE_FORMATS)}, with or without .gz. "
+                "Save the file in one of these formats, name its format with dataset.format, or use dataset=text"
             )
         return self
 
 
-class HubSettings(ScoredSettings):
+class HubSettings(TableSettings):
     path: Annotated[str, AfterValidator(_hub_id_or_folder)]
     subset: str | None = None
     split: str = "test"
     revision: str | None = None
-    columns: Columns = Field(default_factory=Columns)
 
 
 class BenchmarkSettings(ScoredSettings):
@@ -202,6 +249,7 @@ _KINDS: dict[str, type[DatasetSettings]] = {
     "short": ShortSettings,
     "file": FileSettings,
     "hub": HubSettings,
+    "text": TextSettings,
     **dict.fromkeys(BENCHMARKS, BenchmarkSettings),
     "ruler": RulerSettings,
 }

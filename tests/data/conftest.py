@@ -30,3 +30,22 @@ def load(dataset_settings):
         return load_rows(dataset_settings(preset, **overrides), seed=seed, count_tokens=count_tokens)
 
     return build
+
+
+@pytest.fixture(scope="session")
+def read(load, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+
+    def build(name, data, **overrides):
+        (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+        return list(load("file", path=folder / name, **overrides))
+
+    return build
+
+
+@pytest.fixture
+def offline(monkeypatch, tmp_path):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)

@@ -16,7 +16,8 @@ PRESETS = sorted((ROOT / "conf" / "dataset").glob("*.yaml"))
 def test_a_preset_lists_every_setting_at_its_default(preset, tmp_path):
     config = OmegaConf.to_container(OmegaConf.load(preset))
     (tmp_path / "rows.csv").touch()
-    path = {"file": {"path": str(tmp_path / "rows.csv")}, "hub": {"path": "owner/name"}}.get(preset.stem, {})
+    file = {"path": str(tmp_path / "rows.csv")}
+    path = {"file": file, "text": file, "hub": {"path": "owner/name"}}.get(preset.stem, {})
     settings = parse_dataset(config | path)
     assert settings.model_dump() == config | path
     assert {settings} == {parse_dataset({"name": preset.stem} | path)}
@@ -46,7 +47,12 @@ def test_a_preset_lists_every_setting_at_its_default(preset, tmp_path):
         ("file", {"columns": {"label": "x"}}, "dataset.columns.label is not a setting"),
         ("hub", {"path": "./absent"}, "no such folder"),
         ("hub", {"path": Path(__file__)}, "dataset=file reads"),
-        ("hub", {"path": "a/b", "metric": "longbench_class"}, "list of labels"),
+        ("synthetic", {"limit": 10**9}, "dataset.limit=1000000000: .* 100000"),
+        ("synthetic", {"limit": 50_000}, "400,000 rows .* At most 100,000 rows"),
+        ("synthetic", {"limit": 5000, "length": 10**6}, "5,000,000,000 tokens are generated"),
+        ("synthetic", {"length": 10**7}, "dataset.length=10000000: .* 2097152"),
+        ("ruler", {"limit": 10**9}, "dataset.limit=1000000000: .* 1000000"),
+        ("text", {"path": ROOT, "pattern": "/*"}, "a pattern inside the folder"),
         ("ruler", {"length": 5000}, "published at 4096, 8192, 16384"),
         ("ruler", {"metric": "bleu"}, "dataset.metric=bleu: choose auto"),
         ("longbench", {"tasks": "narrativeqa_e"}, "has no task 'narrativeqa_e'"),

@@ -1,16 +1,21 @@
 import csv
+import gzip
 import io
 import json
 import time
+from datetime import datetime
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvexp.data import formats
+from kvexp.data.formats import jsons, text, workbook
+from kvexp.data.limits import MAX_ROW_CHARACTERS
 from kvexp.data.metrics import score
-from kvexp.data.text import MAX_ROW_CHARACTERS
 from kvexp.errors import KvexpError
 
 RECORDS = [
@@ -37,23 +42,14 @@ def content(rows):
     return [(row.index, row.context, row.question, row.answers) for row in rows]
 
 
-@pytest.fixture(scope="module")
-def read(load, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("files")
-
-    def build(name, data, **overrides):
-        (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        return list(load("file", path=folder / name, **overrides))
-
-    return build
-
-
 SAVED = {
     "clean.csv": table(),
     "clean.tsv": table(delimiter="\t"),
     "clean.jsonl": lines(),
     "clean.json": json.dumps(RECORDS, indent=2),
     "lines.json": lines(),
+    "wrapped.json": json.dumps({"version": 1, "rows": RECORDS}),
+    "pandas.json": json.dumps({name: {n: record[name] for n, record in enumerate(RECORDS)} for name in NAMES}),
     "bom.csv": "\ufeff" + table(),
     "bom.jsonl": "\ufeff" + lines(),
     "bom.json": "\ufeff" + json.dumps(RECORDS),
@@ -105,7 +101,7 @@ def test_a_cell_of_over_128_kb(read):
 def test_any_text_survives_any_delimiter(read, cells, delimiter):
     records = [{"context": f"{c}.", "question": q, "answer": f"{a}."} for c, q, a in cells]
     expected = [(n, record["context"], record["question"], (record["answer"],)) for n, record in enumerate(records)]
-    assert content(read("any.csv", table(records, delimiter=delimiter))) == expected
+    assert content(read("any.csv", table(records, delimiter=delimiter), quotes=True)) == expected
     assert content(read("any.jsonl", lines(records))) == expected
 
 
@@ -123,7 +119,14 @@ def test_json_numbers_are_answers_as_spelled(read, written, answers):
         ('["a", "\\ud83d\\ude00"]', ("a", "😀")),
         ("['a', \"it's\\xa0\"]", ("a", "it's\xa0")),
         ("['a' 'b'\n 'c']", ("a", "b", "c")),
-        ("[1, 2]", ("[1, 2]",)),
+        ("[1, 2.50]", ("1", "2.50")),
+        ("[1969. 1970.]", ("1969", "1970")),
+        ("[np.int64(7), np.str_('a'), None]", ("7", "a")),
+        ("[{'text': 'a', 'answer_start': 1}\n {'text': 'b', 'answer_start': 2}]", ("a", "b")),
+        ('{"<mask-0>": "Bob"}', ('{"<mask-0>": "Bob"}',)),
+        ("[1] Smith [2]", ("[1] Smith [2]",)),
+        ("[10:30]", ("[10:30]",)),
+        ("[1-2]", ("[1-2]",)),
         ("[citation needed]", ("[citation needed]",)),
     ],
 )
@@ -182,11 +185,18 @@ BROKEN = {
     "cut.json": ('[\n{"context": 1,}]', r"line 2, column \d+: not valid JSON"),
     "deep.jsonl": ("[" * 100_000, "line 1: "),
     "list.jsonl": (GOOD + "[1]", "line 2: a row must be an object"),
-    "no_key.jsonl": (GOOD + '{"context": "c", "answer": "a"}', "line 2: no column 'question'"),
+    "no_key.jsonl": (GOOD + '{"context": "c", "query": "q", "answer": "a"}', "line 2: no column 'question'"),
     "no_key.json": (json.dumps([RECORDS[0], {"text": "c"}]), "row 2: no column 'context' among 'text'"),
     "twice.jsonl": ('{"answer": "a", "answer": "b"}', "line 1: the key 'answer' appears twice"),
-    "object.jsonl": (lines([RECORDS[0] | {"answer": {"text": "a"}}]), "line 1: answer is an object with the keys text"),
-    "chunks.jsonl": (lines([RECORDS[0] | {"context": ["a"]}]), "line 1: context must be text, not list"),
+    "object.jsonl": (
+        lines([RECORDS[0] | {"answer": {"gold": "a"}}]),
+        "line 1: answer is an object with the keys 'gold'",
+    ),
+    "turns.jsonl": (lines([RECORDS[0] | {"question": ["a", "b"]}]), "line 1: question is a list of 2 turns"),
+    "columns.json": (json.dumps({name: ["a", "b"] for name in NAMES}), "row 1: context and question are both lists"),
+    "unclosed.json": (json.dumps(RECORDS)[:-1], r"line 1, column \d+: not valid JSON"),
+    "cut.csv.gz": (gzip.compress(table().encode())[:-20], "is a damaged gzip file"),
+    "text.xlsx": (GOOD, "cannot be read as an Excel workbook"),
     "surrogate.jsonl": (json.dumps(RECORDS[0] | {"context": "\ud83d"}), "line 1: context has half of a surrogate"),
     "no_context.csv": (HEADER + "c,q,a\n ,q,a\n", "line 3: the context is empty"),
     "total.csv": (HEADER + "c,q,a\nTotal,,\n", "line 3: the row has neither a question nor an answer"),
@@ -227,3 +237,66 @@ def test_a_row_past_the_limit_is_refused_within_seconds(load, tmp_path, name):
         load("file", path=tmp_path / name)
     assert time.process_time() - start < 5
     (tmp_path / name).unlink()
+
+
+def test_json_is_read_across_blocks(read, monkeypatch):
+    text = json.dumps(RECORDS, indent=1)
+    broken = text.replace('"1e5"', "?")
+    with pytest.raises(json.JSONDecodeError) as whole:
+        json.loads(broken)
+    for block in range(1, 40):
+        monkeypatch.setattr(jsons, "_BLOCK", block)
+        assert content(read("blocks.json", text)) == EXPECTED
+        with pytest.raises(KvexpError, match=f"line {whole.value.lineno}, column {whole.value.colno}: not valid"):
+            read("blocks.json", broken)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
+def test_too_many_rows_are_refused_before_any_is_checked(read, monkeypatch, name):
+    monkeypatch.setattr(formats, "MAX_ROWS", 5)
+    write = {"a.jsonl": lines, "a.json": json.dumps, "a.csv": table}[name]
+    assert len(read(name, write([RECORDS[0]] * 5))) == 5
+    with pytest.raises(KvexpError, match="at most 1,000,000 rows"):
+        read(name, write([RECORDS[0] | {"answer": {"not": "text"}}] * 6))
+
+
+def test_what_unpacks_past_the_limit_is_refused(read, monkeypatch):
+    monkeypatch.setattr(text, "MAX_GZIP_BYTES", 10_000)
+    monkeypatch.setattr(workbook, "MAX_WHOLE_FILE", 1000)
+    monkeypatch.setattr(jsons, "MAX_JSON_CHARACTERS", 1000)
+    with pytest.raises(KvexpError, match="may unpack to at most 10,000 bytes"):
+        read("bomb.jsonl.gz", gzip.compress(b" " * 10_001))
+    with pytest.raises(KvexpError, match="may unpack to at most 1,000 bytes"):
+        read("bomb.xlsx", sheets(rows=[NAMES]))
+    with pytest.raises(KvexpError, match="row 1: one JSON value may hold at most 1,000 characters"):
+        read("bomb.json", json.dumps({"rows": RECORDS * 10}))
+
+
+def sheets(shown=(), **tables):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for name, rows in tables.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+        for place, number_format in dict(shown).items():
+            sheet[place].number_format = number_format
+    book.save(file)
+    return file.getvalue()
+
+
+def test_a_worksheet_gives_what_was_typed(read):
+    typed = {1969: "1969", 0.1 + 0.2: "0.3", 7: "007", 0.15: "15%", datetime(2024, 1, 2): "2024-01-02", "NA": "NA"}
+    rows = [["Question bank"], [], NAMES, *(["c", "q", value] for value in typed)]
+    data = sheets({"C6": "000", "C7": "0%"}, notes=[["Read me"]], rows=rows)
+    assert [row.answers[0] for row in read("typed.xlsx", data)] == list(typed.values())
+
+
+def test_a_workbook_that_is_ambiguous_or_has_lost_text(read):
+    data = sheets(one=[NAMES, [*"cqa"]], two=[NAMES, [*"cqb"]])
+    assert read("two.xlsx", data, sheet="two")[0].answers == ("b",)
+    with pytest.raises(KvexpError, match="rows in the sheets one, two; choose one"):
+        read("two.xlsx", data)
+    with pytest.raises(KvexpError, match="row 2: the cell A2 has 32,767 characters"):
+        read("cut.xlsx", sheets(rows=[NAMES, ["x" * 40_000, "q", "a"]]))
+    with pytest.raises(KvexpError, match="the cell C2 holds Excel's error #N/A"):
+        read("error.xlsx", sheets(rows=[NAMES, ["c", "q", "#N/A"]]))

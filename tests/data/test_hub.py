@@ -11,11 +11,7 @@ from kvexp.data.catalog import BENCHMARKS
 from kvexp.data.metrics import score
 from kvexp.errors import KvexpError
 
-
-@pytest.fixture(autouse=True)
-def offline(monkeypatch, tmp_path):
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+pytestmark = pytest.mark.usefixtures("offline")
 
 
 @pytest.fixture
@@ -164,7 +160,59 @@ def test_a_missing_library_is_reported_before_any_download(load, monkeypatch):
 
 def test_every_task_has_a_metric():
     sizes = {name: len(set(benchmark.metrics) - benchmark.on_request) for name, benchmark in BENCHMARKS.items()}
-    assert list(sizes.values()) == [13, 16, 13, 1, 12, 4, 1, 1]
+    assert list(sizes.values()) == [13, 16, 13, 1, 12, 4, 1, 1, 12]
     assert {metric for benchmark in BENCHMARKS.values() for metric in benchmark.metrics.values()} <= set(
         metrics.METRICS
     )
+
+
+def test_scbench(load, publish):
+    def conversation(*turns, **columns):
+        return [{"id": n, "context": f"text {n}", "multi_turns": list(turns)} | columns for n in range(3)]
+
+    colours = ["red", "blue", "green", "grey"]
+    add, halve = "def add(a, b):\n    total = a + b\n    return total", "def halve(x):\n    y = x / 2\n    return y"
+    path = publish(
+        {
+            "scbench_kv": conversation({"input": "a?", "answer": "0a-1b"}, {"input": "b?", "answer": "2c-3d"}),
+            "scbench_vt": conversation({"input": "a?", "answer": ["AB", "CD"]}, {"input": "b?", "answer": ["EF"]}),
+            "scbench_choice_eng": conversation(
+                *({"input": "?", "answer": c, "options": colours} for c in colours[1:3])
+            ),
+            "scbench_repoqa_and_kv": conversation(
+                {"input": "sum", "answer": add, "task": "scbench_repoqa"},
+                {"input": "key", "answer": "0a-1b", "task": "scbench_kv"},
+                {"input": "half", "answer": halve, "task": "scbench_repoqa"},
+            ),
+        }
+    )
+
+    def one(task):
+        return list(load("scbench", path=path, tasks=task, limit=1))
+
+    first, second = one("scbench_kv")
+    assert (first.index, first.context, first.max_new_tokens) == (second.index, second.context, 150)
+    assert (second.turn, second.history, second.previous.prompt_key) == (1, (("a?", "0a-1b"),), first.prompt_key)
+    assert (scores([first, second], "It is 0a-1b."), scores([first], "0A-1B")) == ([100, 0], [0])
+    rows = one("scbench_vt")
+    assert (scores(rows, "ab"), rows[1].history) == ([50, 0], (("a?", "AB, CD"),))
+    rows = one("scbench_choice_eng")
+    assert (scores(rows, "B"), scores(rows, "green"), rows[1].history[0][1]) == ([100, 0], [0, 100], "blue")
+    rows = one("scbench_repoqa_and_kv")
+    assert [row.task.partition(".")[2] for row in rows] == ["repoqa", "kv", "repoqa"]
+    assert scores(rows, f"Here:\n```python\n{add}\n```") == [100, 0, 0]
+
+
+def test_a_folder_of_text_files_is_read_as_dataset_file_reads_them(load, tmp_path):
+    for number, answer in enumerate(["1.10", '"007"']):
+        (tmp_path / f"test-{number}.jsonl").write_text(f'{{"context": "c", "question": "q", "answer": {answer}}}')
+    (tmp_path / "train.jsonl").write_text('{"context": "c", "question": "q", "answer": "other"}')
+    assert [(row.index, row.answers) for row in load("hub", path=tmp_path)] == [(0, ("1.10",)), (1, ("007",))]
+
+
+def test_nested_rows_and_layouts_in_a_table(load, publish):
+    qas = [{"question": f"q{n}", "answer": "a"} for n in range(4)]
+    chat = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
+    path = publish({"nested": [{"context": "c", "qas": qas}], "chat": [{"messages": chat * 2}] * 3})
+    assert len(load("hub", path=path, subset="nested", limit=3)) == 3
+    assert [row.turn for row in load("hub", path=path, subset="chat", limit=2)] == [0, 1, 0, 1]

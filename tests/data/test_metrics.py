@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvexp.data.metrics import METRICS, score
+from kvexp.data.metrics import final_answer, score
+from kvexp.data.metrics.registry import METRICS
 from kvexp.data.rows import Row
 
 OPTIONS = "Which?\nA. red fox\nB. grey owl\nC. load_data\nD. none"
@@ -14,8 +15,8 @@ CLASSES = ("Other location", "location", "Other", "City", "Date")
 MASKS = '{"<mask-0>": "Bob Lee", "<mask-1>": "Paris"}'
 
 
-def scored(metric, prediction, answers):
-    row = Row(
+def row_of(metric, answers):
+    return Row(
         index=0,
         task="t",
         context="c",
@@ -26,10 +27,28 @@ def scored(metric, prediction, answers):
         metric=metric,
         classes=CLASSES,
     )
-    return score(row, prediction)
 
 
+def scored(metric, prediction, answers):
+    return score(row_of(metric, answers), prediction)
+
+
+CODE = "def add(a, b):\n    total = a + b\n    return total"
 CASES = {
+    "match": [("It is PARIS.", ["Rome", "paris"], 1), ("Parisian", "Paris", 0)],
+    "last_number": [
+        ("3 * 6 = 18, so $18.00.", "18", 1),
+        ("18 jars in 3 crates", "18", 0),
+        ("#### 1,800\n\nQuestion 2", "1800", 1),
+        (r"\boxed{-18} in 3 crates", "-18", 1),
+        ("#### Step 1\nIt is 18", "18", 1),
+        ("none", "none", 0),
+    ],
+    "squad_f1": [("in the U.S.", "US", 2 / 3), ("北京大学", "北京", 2 / 3)],
+    "hotpotqa_f1": [("Yes, it is", "yes", 0), ("Yes.", "yes", 1), ("in Orby", "Orby", 2 / 3)],
+    "scbench_value": [("x0a-1bx", "0a-1b", 1), ("0A-1B", "0a-1b", 0)],
+    "scbench_choice": [("B, not C", "B", 1), ("C or B", "B", 0), ("The answer is grey owl", "B", 1)],
+    "scbench_function": [(f"Here:\n```py\n{CODE}\n```", CODE, 1), ("def add(a, b): pass", CODE, 0)],
     "contains": [
         ("It is PARIS.", ["Rome", "paris"], 1),
         ("Lyon", ["Paris", ""], 0),
@@ -46,6 +65,11 @@ CASES = {
         ("A.", "A", 1),
         ("the", "A", 0),
         ("-", "+", 0),
+        ("35", "-3.5", 0),
+        ("3.5", "-3.5", 0),
+        ("−3.50.", "-3.5", 1),
+        ("1,969", "1969.0", 1),
+        ("COVID19", "covid-19", 1),
     ],
     "f1": [
         ("the cat sat down", ["a cat", "dog"], 1 / 2),  # precision 1/3, recall 1
@@ -63,7 +87,7 @@ CASES = {
         (r"\boxed{3}, no: \boxed{4}", "4", 1),
         (r"\boxed{3}, no: \boxed{4}", "3", 0),
         (r"\boxed{3}, no: \boxed{3", "3", 0),
-        (r"\boxed{\left\{1, 2\right.}", r"\{1,2.", 1),
+        (r"\boxed{\left\{1, 2\right.}", r"\left\{1,2\right.", 1),
         (r"\boxed{x = \dfrac12}", "0.5", 1),
         (r"\boxed{90^\circ}", "90", 1),
         (r"\boxed{5\text{ cm}}", "5", 1),
@@ -72,6 +96,11 @@ CASES = {
         (r"\boxed{700}", "70", 0),
         (r"\boxed{}", "%", 0),
         ("70", "70", 0),
+        (r"\boxed{10}", r"10\%", 1),
+        (r"\boxed{\frac{\sqrt2}{2}}", r"\frac{1}{\sqrt{2}}", 1),
+        (r"\boxed{(x+1)^2}", "x^2+2x+1", 1),
+        (r"\boxed{(1, 2)}", "(2,1)", 0),
+        (r"\boxed{1{,}000}", r"So it is $\boxed{1000}$.", 1),
     ],
     "longbench_f1": [
         ("The cat, the hat", ["a cat", "dog"], 2 / 3),
@@ -166,3 +195,23 @@ def test_rouge_l_equals_googles_on_english(prediction, reference):
     tokenizer = pytest.importorskip("rouge_score.tokenizers").DefaultTokenizer()
     expected = scorer.RougeScorer(["rougeL"], tokenizer=tokenizer).score(reference, prediction)["rougeL"].fmeasure
     assert scored("rouge_l", prediction, reference) == pytest.approx(100 * expected)
+
+
+@pytest.mark.parametrize(
+    ("metric", "reference", "groups"),
+    [
+        ("boxed", "3", [[r"\boxed{0.5}", r"so \boxed{x=\dfrac12}", r"\boxed{2/4}"], [r"\boxed{070}", r"\boxed{70}"]]),
+        ("last_number", "3", [["2 and 1,000", "#### 1000.0"], ["1000 and 2"]]),
+        ("match", "B", [["(b)", "The answer is B", "grey owl"], ["A."]]),
+        ("match", "3", [["It is 5.", "5.0"], ["-5"]]),
+        ("match", "yes", [["No, it is not", "no"], ["Yes!"]]),
+        ("f1", "x", [["Red  fox", "red fox"], ["owl"]]),
+    ],
+)
+def test_spellings_of_one_answer_vote_together(metric, reference, groups):
+    row = row_of(metric, reference)
+    votes = [{final_answer(row, prediction) for prediction in group} for group in groups]
+    assert [len(vote) for vote in votes] == [1, 1]
+    assert len(set.union(*votes) - {None}) == 2
+    assert final_answer(row, " ") is None
+    assert metric == "f1" or final_answer(row, "I cannot tell") is None

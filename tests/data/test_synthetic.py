@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvexp.data.catalog import SHORT_TASKS, SYNTHETIC_TASKS
+from kvexp.data.load import load_rows
 from kvexp.data.metrics import score
 from kvexp.data.synthetic.words import ADJECTIVES, NOUNS
 from kvexp.errors import KvexpError
@@ -125,3 +126,19 @@ def test_short_contexts_hold_their_answers_and_have_their_stated_size(load):
         # Nearly every word is one token.
         assert len(re.findall(r"\w+|\S", row.context)) == pytest.approx(int(row.task.split("_")[1]), rel=0.04)
     assert [row.task for row in load("short", tasks="tokens_5", limit=1)] == ["tokens_5"]
+
+
+def test_a_conversation_asks_for_one_code_a_turn(load):
+    rows = load("synthetic", tasks="niah_turns,vt", count_tokens=count)
+    turns = [row for row in rows if row.task == "niah_turns"][:4]
+    assert ([row.turn for row in turns], len({row.context for row in turns})) == ([0, 1, 2, 3], 1)
+    assert len({(row.index, row.turn) for row in rows}) == len(rows) == 10
+    assert [row.previous.prompt_key for row in turns[1:]] == [row.prompt_key for row in turns[:-1]]
+    assert [solve(row) for row in turns] == [list(row.answers) for row in turns]
+    assert [score(row, reply) for row, (_, reply) in zip(turns, turns[-1].history, strict=False)] == [100] * 3
+    assert total(turns[-1]) + count("".join(map("".join, turns[-1].history))) <= 1024
+
+
+def test_a_length_past_the_window_is_refused_before_anything_is_generated(dataset_settings):
+    with pytest.raises(KvexpError, match=r"dataset\.length=1000000 is past the model's window of 8192"):
+        load_rows(dataset_settings("synthetic", length=10**6), seed=0, count_tokens=None, window=8192)

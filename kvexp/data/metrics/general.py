@@ -5,12 +5,15 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
+import regex
+
+from kvexp.data.metrics.words import NUMBER, UNSPACED, fold, plain_number
+
 _CONTROL = re.compile(r"[\x00-\x1f]")
 _NO_BREAK_SPACE = re.compile("[\u00a0\u202f]")
-# Scripts written without spaces count by character: Thai, Lao, Burmese, Khmer, kana and Han.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
-_ASCII_SYMBOLS = "$+<=>^`|~"  # punctuation to SQuAD, though not to Unicode
+_WORD = regex.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")
+_PUNCTUATION = r"[\p{P}$+<=>^`|~]"  # these symbols are punctuation to SQuAD, though not to Unicode
+_NUMBER_OR_PUNCTUATION = regex.compile(rf"(?P<number>{NUMBER})|{_PUNCTUATION}", regex.VERSION1 | regex.VERBOSE)
 ARTICLES = frozenset(("a", "an", "the"))
 
 
@@ -25,8 +28,10 @@ def contains(prediction: str, reference: str) -> float:
 
 
 def _words(text: str) -> list[str]:
-    kept = (char for char in _fold(text) if unicodedata.category(char)[0] != "P" and char not in _ASCII_SYMBOLS)
-    return _WORD.findall("".join(kept))
+    """Without punctuation, but for a number's sign and point."""
+    return _WORD.findall(
+        _NUMBER_OR_PUNCTUATION.sub(lambda found: plain_number(found[0]) if found["number"] else "", fold(text).lower())
+    )
 
 
 def _comparable(prediction: str, reference: str, *, drop: frozenset[str]) -> tuple[list[str], list[str]]:

@@ -73,9 +73,12 @@ def _after_cue(text: str, cues: tuple[str, ...]) -> str | None:
 
 
 def choice(prediction: str, row: Row) -> float:
+    return float(_last_letter(prediction.strip(), "A-D") in _letter_and_option(row)) or opening_choice(prediction, row)
+
+
+def opening_choice(prediction: str, row: Row) -> float:
+    """The benchmark's first rule, which SCBench keeps."""
     accepted, text = _letter_and_option(row), prediction.strip()
-    if _last_letter(text, "A-D") in accepted:
-        return 1.0
     if text[0] in "ABCD":
         return float(text[0] in accepted)
     if text in accepted:

@@ -26,7 +26,7 @@ def _first_line(prediction: str) -> str:
     return prediction.lstrip("\n").partition("\n")[0]
 
 
-def _english_words(text: str) -> list[str]:
+def english_words(text: str) -> list[str]:
     return re.sub(r"\b(?:an?|the)\b", " ", _ASCII_PUNCTUATION.sub("", text.lower())).split()
 
 
@@ -42,7 +42,7 @@ def _segment(text: str) -> list[str]:
 
 
 def f1(prediction: str, reference: str) -> float:
-    return overlap_f1(_english_words(prediction), _english_words(reference))
+    return overlap_f1(english_words(prediction), english_words(reference))
 
 
 def f1_zh(prediction: str, reference: str) -> float:
@@ -92,7 +92,11 @@ def classification(prediction: str, row: Row) -> float:
     return best
 
 
-def v2_choice(prediction: str, reference: str) -> float:
+def v2_stated(prediction: str) -> str | None:
     text = prediction.replace("*", "")
     stated = re.search(r"The correct answer is \(([A-D])\)", text) or re.search("The correct answer is ([A-D])", text)
-    return float(stated is not None and stated[1] == reference)
+    return stated[1] if stated else None
+
+
+def v2_choice(prediction: str, reference: str) -> float:
+    return float(v2_stated(prediction) == reference)

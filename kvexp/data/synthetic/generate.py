@@ -3,27 +3,29 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from kvexp.data.catalog import ONE_NEEDLE_TASKS, SYNTHETIC_TASKS
+from kvexp.data.catalog import ONE_NEEDLE_TASKS, SYNTHETIC_TASKS, TURNS_TASK
 from kvexp.data.rows import Row, spool
 from kvexp.data.sampling import sample_size
 from kvexp.data.settings import SyntheticSettings
 from kvexp.data.synthetic.haystack import from_file
-from kvexp.data.synthetic.tasks import FAMILIES, Draft, Request
+from kvexp.data.synthetic.tasks import FAMILIES, Draft, Recipe
 from kvexp.errors import KvexpError
 
 TEMPLATE_TOKENS = 40  # left free for the chat template
+_TURN_TOKENS = 20  # and for each earlier turn, whose reply may be the model's own
 _MAX_PROBES = 12
 _CLOSE_ENOUGH = 0.01  # of the length
 
 
-def _fit(task: str, request: Request, length: int, count_tokens: Callable[[str], int]) -> Draft:
+def _fit(task: str, recipe: Recipe, length: int, count_tokens: Callable[[str], int]) -> Draft:
     """Nearly the longest draft that fits. Tokens grow almost linearly with size, so a few secant steps find it."""
     family = FAMILIES[task]
 
     def probe(size: int) -> tuple[Draft, int]:
-        draft = family.write(replace(request, size=size))
-        prompt = count_tokens(draft.context + draft.question + draft.answer_prefix)
-        return draft, prompt + TEMPLATE_TOKENS + family.max_new_tokens
+        draft = family.write(replace(recipe, size=size))
+        history = "".join(question + reply for question, reply in draft.history)
+        prompt = count_tokens(draft.context + history + draft.question + draft.answer_prefix)
+        return draft, prompt + TEMPLATE_TOKENS + _TURN_TOKENS * len(draft.history) + family.max_new_tokens
 
     best, bare = probe(0)
     if bare > length:
@@ -56,15 +58,16 @@ def _fit(task: str, request: Request, length: int, count_tokens: Callable[[str],
 def _rows(settings: SyntheticSettings, seed: int, count_tokens: Callable[[str], int]) -> Iterator[Row]:
     haystack = from_file(settings.haystack, settings.encoding) if settings.haystack else None
     depths: Sequence[float | None] = list(dict.fromkeys(settings.depths or ())) or [None]
+    tasks = (*SYNTHETIC_TASKS, TURNS_TASK) if TURNS_TASK in (settings.tasks or ()) else SYNTHETIC_TASKS
     for number in range(sample_size(settings.limit, settings)):
-        for place, task in enumerate(SYNTHETIC_TASKS):
+        for place, task in enumerate(tasks):
             if settings.tasks and task not in settings.tasks:
                 continue
             for step, depth in enumerate(depths if task in ONE_NEEDLE_TASKS else [None]):
-                request = Request(seed=f"{seed}/{task}/{number}", size=0, haystack=haystack, depth=depth)
-                draft = _fit(task, request, settings.length, count_tokens)
-                yield Row(
-                    index=(number * len(SYNTHETIC_TASKS) + place) * len(depths) + step,
+                recipe = Recipe(seed=f"{seed}/{task}/{number}", size=0, haystack=haystack, depth=depth)
+                draft = _fit(task, recipe, settings.length, count_tokens)
+                last = Row(
+                    index=(number * len(tasks) + place) * len(depths) + step,
                     task=task,
                     context=draft.context,
                     question=draft.question,
@@ -73,7 +76,12 @@ def _rows(settings: SyntheticSettings, seed: int, count_tokens: Callable[[str], 
                     max_new_tokens=FAMILIES[task].max_new_tokens,
                     metric="contains_all",
                     buckets=() if depth is None else (f"depth/{depth:g}",),
+                    history=draft.history,
+                    turn=len(draft.history),
                 )
+                for turn, ((question, _), answer) in enumerate(zip(draft.history, draft.earlier_answers, strict=True)):
+                    yield replace(last, question=question, answers=(answer,), history=draft.history[:turn], turn=turn)
+                yield last
 
 
 def generate(settings: SyntheticSettings, *, seed: int, count_tokens: Callable[[str], int]) -> Sequence[Row]:

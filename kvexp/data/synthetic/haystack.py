@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable, Iterator
 from random import Random
 
+from kvexp.data.formats.text import open_text
+from kvexp.data.limits import MAX_ROW_CHARACTERS
 from kvexp.data.synthetic.words import DEEDS, NOISE, PEOPLE, SETTINGS
-from kvexp.data.text import MAX_ROW_CHARACTERS, open_text
 from kvexp.errors import KvexpError
 
 Haystack = Callable[[Random], Iterator[str]]
