@@ -5,7 +5,7 @@ import hashlib
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Code(NamedTuple):
@@ -17,15 +17,19 @@ class Code(NamedTuple):
 
 def code_digest(sources: Iterable[bytes]) -> str:
     """Comments, docstrings and formatting do not count."""
-    digest = hashlib.sha256()
-    for source in sources:
-        tree = ast.parse(source)
-        for node in ast.walk(tree):
-            holds_one = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
-            if holds_one and ast.get_docstring(node) is not None:  # type: ignore[arg-type]
-                del node.body[0]  # type: ignore[attr-defined]
-        digest.update(ast.unparse(tree).encode() + b"\0")
-    return digest.hexdigest()
+    return hashlib.sha256(repr([syntax(ast.parse(source)) for source in sources]).encode()).hexdigest()
+
+
+def syntax(node: Any) -> str:
+    """A syntax tree without docstrings, as text. Unlike `ast.dump`'s, it is the same in every version of Python."""
+    if isinstance(node, list):
+        return ",".join(filter(None, map(syntax, node)))
+    if not isinstance(node, ast.AST):
+        return repr(node)
+    if isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
+        return ""
+    fields = ((name, syntax(value)) for name, value in ast.iter_fields(node) if value is not None and name != "kind")
+    return f"{type(node).__name__}({' '.join(f'{name}=[{text}]' for name, text in fields if text)})"
 
 
 def code_of(module: str) -> Code | None:

@@ -1,3 +1,3 @@
 defaults: [keydiff, _self_]
-allocator: Block
+allocator: BlockByBlock
 block_size: 128

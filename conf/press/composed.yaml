@@ -1,3 +1,3 @@
 scorer: SnapKV
-allocator: {name: Composed, then: [Knorm]}
+allocator: {name: Cascade, then: [Knorm]}
 compression_ratios: null  # one for each scorer; null: equal ones that make the ratio

@@ -1,5 +1,5 @@
 scorer: KVCompose
-allocator: Composite
+allocator: CompositeTokens
 structured: true
 agg_task: max
 agg_group: mean

@@ -29,7 +29,7 @@ def replay_with_gradients(context: Context, tokens: Sequence[int]) -> list[tuple
         return as_bias(((age >= 0) & (age < (window or n_keys))).repeat(architecture.group, 1), model.dtype)
 
     def attention(qkv: QKV) -> Tensor:
-        qkvs.append(QKV(qkv.number, *(tensor.detach() for tensor in qkv[1:])))
+        qkvs.append(qkv._replace(**{name: x.detach() for name, x in qkv._asdict().items() if isinstance(x, Tensor)}))
         past = context.cache.layers[qkv.number]
         keys, values = torch.cat([past.keys[None], qkv.keys], 2), torch.cat([past.values[None], qkv.values], 2)
         mask = bias(keys.shape[2], architecture.windows[qkv.number], keys.device)

@@ -97,6 +97,11 @@ class Layer:
                 norms[head, :, tokens] = projected[0].abs_().unflatten(1, blocks.shape[:2]).sum(-1).T
         return norms
 
+    def copy(self) -> "Layer":
+        """With keys, values, queries and hidden states of its own."""
+        tensors = {name: getattr(self, name) for name in ("keys", "values", "queries", "hidden")}
+        return replace(self, **{name: tensor.clone() for name, tensor in tensors.items() if tensor is not None})
+
     def span(self, start: int, stop: int) -> "Layer":
         """Tokens `start` to `stop` of a prefill, as if they were all."""
         stop = min(stop, self.n_tokens)

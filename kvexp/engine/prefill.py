@@ -59,7 +59,13 @@ class Context:
         return torch.stack([tensor.to(self.model.device) for tensor in per_layer])
 
 
-def prefill(model: Model, prompt: ContextTokens, visit: Callable[[Layer], None], keep_queries: bool = False) -> Context:
+def prefill(
+    model: Model,
+    prompt: ContextTokens,
+    visit: Callable[[Layer], None],
+    keep_queries: bool = False,
+    keep_hidden: bool = False,
+) -> Context:
     """`visit` sees each compressible layer while its queries and hidden states exist."""
     architecture, n_tokens = model.architecture, len(prompt.tokens)
     fingerprint = zlib.crc32(array("q", prompt.tokens))
@@ -86,7 +92,8 @@ def prefill(model: Model, prompt: ContextTokens, visit: Callable[[Layer], None],
                 fingerprint=fingerprint,
             )
             visit(layer)
-            layers.append(replace(layer, hidden=None, queries=layer.queries if keep_queries else None))
+            queries, hidden = layer.queries if keep_queries else None, layer.hidden if keep_hidden else None
+            layers.append(replace(layer, queries=queries, hidden=hidden))
         if len(cached) == len(architecture.windows):
             return None  # nothing reads the last layer's output: the question follows
         return attend_causally(architecture, qkv.queries[0], pairs.keys, pairs.values, window)[None]

@@ -17,6 +17,10 @@ HASHED_BYTES = 256 * 2**20
 HUB_SECONDS = 10  # a firewall may drop a request rather than refuse it
 
 
+class NotPublished(KvexpError):
+    """The Hub answered, and has no such repository."""
+
+
 @dataclass(frozen=True)
 class Snapshot:
     folder: Path

@@ -1,59 +1,70 @@
 """From a preset's keys to a press.
 
-A preset names up to four parts. Each is a class name (`SnapKV`, or `my_module.MyScorer`), or a mapping with `name`
-and options for that part alone. Every other key is an option, and goes to each part that has a field of that name.
+A preset names its parts. Each is a class name (`SnapKV`, or `my_module.MyScorer`), or a mapping with `name` and options
+for that part alone; from Python, also a class or an instance. Every other key is an option.
 """
 
 import importlib
-from dataclasses import replace
-from typing import Any, TypeVar, get_args
+from dataclasses import fields, replace
+from typing import Any, get_args
 
 from pydantic import ValidationError
 
 from kvexp.config import PressSettings
 from kvexp.errors import KvexpError, invalid_settings
 from kvexp.models.architecture import Architecture
-from kvexp.presses import allocators, decoding, scorers, transforms
+from kvexp.presses import adjusters, allocators, decoding, scorers, transforms
+from kvexp.presses.adjusters.base import Adjuster
+from kvexp.presses.adjusters.demotion import StructureDemotion
 from kvexp.presses.allocators.base import Allocator
 from kvexp.presses.component import Component
 from kvexp.presses.decoding.base import DecodingRule
+from kvexp.presses.options import Draft, hand_out
 from kvexp.presses.press import Press
+from kvexp.presses.scorers import kvpress
 from kvexp.presses.scorers.base import Scorer
+from kvexp.presses.scoring import FAULTS, as_failure, blaming
 from kvexp.presses.transforms.base import Transform
 
-C = TypeVar("C", bound=Component)
-PARTS: dict[str, type[Component]] = {
-    "scorer": Scorer,
-    "allocator": Allocator,
-    "transform": Transform,
-    "decoding": DecodingRule,
+# By a preset's key: the field of `Press`, and what it holds.
+PARTS: dict[str, tuple[str, type[Component]]] = {
+    "scorer": ("scorer", Scorer),
+    "adjuster": ("adjusters", Adjuster),
+    "allocator": ("allocator", Allocator),
+    "transform": ("transforms", Transform),
+    "while_decoding": ("decoding", DecodingRule),  # `decoding` is an option of DMS
 }
-_KEYS = {"decoding": "while_decoding"}  # `decoding` is an option of DMS
-_BUILT_IN = {Scorer: scorers, Allocator: allocators, Transform: transforms, DecodingRule: decoding}
+_SEVERAL = (Adjuster, Transform)
+_BUILT_IN = {Scorer: scorers, Adjuster: adjusters, Allocator: allocators, Transform: transforms, DecodingRule: decoding}
+_ALIASES = {"Block": "BlockByBlock", "Composed": "Cascade", "Composite": "CompositeTokens"}
 
 
-def build_press(settings: PressSettings, seed: int = 0) -> Press:
+def build_press(settings: PressSettings, seed: int = 0, prefill_chunk: int | None = None) -> Press:
     """Checks every option. The press is ready once `bind_press` has shown it the model."""
-    given = dict(settings.model_extra or {})
-    specs = {part: given.pop(_KEYS.get(part, part), None) for part in PARTS}
-    builder = _Builder(given, seed)
-    parts: dict[str, Any] = {part: builder.build(spec, PARTS[part]) for part, spec in specs.items() if spec is not None}
-    if unused := sorted(set(given) - builder.used):
-        raise KvexpError(
-            f"press.{unused[0]} is not an option of this press, which has {sorted(builder.offered) or 'none'}"
-        )
+    options = dict(settings.model_extra or {})
+    drafts: list[Draft] = []
+    drafted = {}
+    for key, (name, kind) in PARTS.items():
+        if (spec := options.pop(key, None)) is not None:
+            drafted[name] = _draft(key, spec, kind, drafts, several=kind in _SEVERAL)
+    hand_out(options, drafts)
+    parts = {name: _build(draft, seed) for name, draft in drafted.items()}
     if "allocator" in parts and "scorer" not in parts:
         raise KvexpError("press.allocator needs a press.scorer")
     if "decoding" in parts and not parts["decoding"].is_on:
         del parts["decoding"]
-    press = Press(
-        **parts, structure_demotion=settings.structure_demotion, structure_min_repeats=settings.structure_min_repeats
-    )
+    if settings.structure_demotion:
+        demotion = StructureDemotion(factor=settings.structure_demotion, min_repeats=settings.structure_min_repeats)
+        parts["adjusters"] = demotion, *parts.get("adjusters", ())
+    press = Press(**parts, prefill_chunk=prefill_chunk)
+    if late := [transform for transform in press.transforms[1:] if transform.reads_evicted]:
+        raise KvexpError(f"{late[0].title} reads the evicted pairs, so it must be the first of press.transform")
     if press.scorer is None:
         return press
-    if not press.allocator.uses_ratio and press.scorer.at(0.5) != press.scorer:
-        raise KvexpError(f"{type(press.scorer).__name__} needs the ratio, which this allocator does not take")
-    return replace(press, scorer=press.allocator.prepare(press.scorer))
+    with blaming("the press"):
+        if not press.allocator.uses_ratio and press.scorer.at(0.5) != press.scorer:
+            raise KvexpError(f"{press.scorer.title} needs the ratio, which this allocator does not take")
+        return replace(press, scorer=press.allocator.prepare(press.scorer))
 
 
 def bind_press(press: Press, architecture: Architecture) -> Press:
@@ -62,44 +73,64 @@ def bind_press(press: Press, architecture: Architecture) -> Press:
             f"every layer of {architecture.name} has a sliding window, and those stay uncompressed: there is nothing "
             "to press. `+model.config.sliding_window=null` runs it with full attention"
         )
-    return replace(press, **{part: _bound(getattr(press, part), architecture) for part in PARTS})
+    try:
+        return replace(press, **{f.name: _bound(getattr(press, f.name), architecture) for f in fields(press)})
+    except KvexpError:
+        raise
+    except FAULTS as error:
+        return replace(press, fault=str(as_failure(error, "the press")))
 
 
 def _bound(value: Any, architecture: Architecture) -> Any:
-    if isinstance(value, tuple):
+    if type(value) is tuple:
         return tuple(_bound(item, architecture) for item in value)
     if not isinstance(value, Component):
         return value
     return value.model_copy(update={name: _bound(field, architecture) for name, field in value}).bind(architecture)
 
 
-class _Builder:
-    def __init__(self, options: dict[str, Any], seed: int) -> None:
-        self.options, self.seed = options, seed
-        self.used: set[str] = set()
-        self.offered: set[str] = set()
+def _draft(key: str, spec: Any, kind: type[Component], drafts: list[Draft], several: bool = False) -> Any:
+    """Appends to `drafts` every part that `spec` names, its inner ones too."""
+    if several:
+        return tuple(_draft(key, item, kind, drafts) for item in (spec if isinstance(spec, list | tuple) else [spec]))
+    options = dict(spec) if isinstance(spec, dict) else {"name": spec}
+    named = options.pop("name", None)
+    if isinstance(named, kind):
+        drafts.append(Draft(key, type(named), dict(named), options, named))
+        return drafts[-1]
+    if kind is Scorer and not isinstance(named, type) and kvpress.is_scorer(type(named)):
+        return kvpress.KvpressScorer.of(named)
+    cls = _find(named, kind) if kind in _BUILT_IN else kind
+    if not issubclass(cls, Component):
+        drafts.append(Draft(key, cls, kvpress.defaults(cls), options))
+        return drafts[-1]
+    inner = {name: part for name, field in cls.model_fields.items() if (part := _component_type(field.annotation))}
+    draft = Draft(key, cls, {name: f.default for name, f in cls.model_fields.items() if name not in inner}, options)
+    drafts.append(draft)
+    for name in (name for name in inner if options.get(name) is not None):
+        many = isinstance(options[name], list | tuple)
+        options[name] = _draft(f"{key}.{name}", options[name], inner[name], drafts, many)
+    return draft
 
-    def build(self, spec: Any, kind: type[C]) -> C:
-        pinned = dict(spec) if isinstance(spec, dict) else {"name": spec}
-        cls = _find(pinned.pop("name", None), kind) if kind in _BUILT_IN else kind
-        for name, field in cls.model_fields.items():
-            nested = _component_type(field.annotation)
-            if nested is not None:
-                if isinstance(pinned.get(name), list):
-                    pinned[name] = tuple(self.build(item, nested) for item in pinned[name])
-                elif name in pinned:
-                    pinned[name] = self.build(pinned[name], nested)
-                continue
-            self.offered.add(name)
-            if name in self.options and name not in pinned:
-                pinned[name] = self.options[name]
-                self.used.add(name)
-        if "seed" in cls.model_fields and pinned.get("seed") is None:
-            pinned["seed"] = self.seed
+
+def _build(draft: Any, seed: int) -> Any:
+    if type(draft) is tuple:
+        return tuple(_build(item, seed) for item in draft)
+    if not isinstance(draft, Draft):
+        return draft
+    options = {name: _build(value, seed) for name, value in draft.options.items()}
+    if draft.instance is not None:
+        if not options:
+            return draft.instance
+        options = dict(draft.instance) | options
+    if "seed" in draft.defaults and options.get("seed") is None:
+        options["seed"] = seed
+    with blaming(draft.cls.__name__):
         try:
-            return cls(**pinned)
+            part = draft.cls(**options)
         except ValidationError as error:
             raise invalid_settings(error, "press") from None
+    return part if isinstance(part, Component) else kvpress.KvpressScorer.of(part, options)
 
 
 def _component_type(annotation: Any) -> type[Component] | None:
@@ -108,14 +139,16 @@ def _component_type(annotation: Any) -> type[Component] | None:
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Component)), None)
 
 
-def _find(name: Any, kind: type[C]) -> type[C]:
-    module_name, _, class_name = str(name).rpartition(".")
-    try:
-        module = importlib.import_module(module_name) if module_name else _BUILT_IN[kind]
-    except Exception as error:  # the user's own code
-        raise KvexpError(f"cannot import {module_name} for {name}: {type(error).__name__}: {error}") from error
-    found = getattr(module, class_name, None)
-    if not (isinstance(found, type) and issubclass(found, kind)):
+def _find(name: Any, kind: type[Component]) -> type:
+    found = name
+    if isinstance(name, str):
+        module_name, _, class_name = _ALIASES.get(name, name).rpartition(".")
+        try:
+            module = importlib.import_module(module_name) if module_name else _BUILT_IN[kind]
+        except Exception as error:  # the user's own code
+            raise KvexpError(f"cannot import {module_name} for {name}: {type(error).__name__}: {error}") from error
+        found = getattr(module, class_name, None)
+    if not (isinstance(found, type) and (issubclass(found, kind) or (kind is Scorer and kvpress.is_scorer(found)))):
         known = sorted(key for key, value in vars(_BUILT_IN[kind]).items() if isinstance(value, type))
         raise KvexpError(f"{name} is not a {kind.__name__}. Give `module.Class`, or one of {', '.join(known)}")
     return found

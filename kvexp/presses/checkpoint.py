@@ -10,9 +10,9 @@ from pydantic import InstanceOf
 from torch import Tensor
 
 from kvexp.engine.layer import Layer
-from kvexp.errors import KvexpError
+from kvexp.errors import KvexpError, MeaninglessCell
 from kvexp.models.architecture import Architecture
-from kvexp.models.snapshots import Snapshot, fetch
+from kvexp.models.snapshots import NotPublished, Snapshot, fetch
 from kvexp.presses.component import Component
 
 GITHUB = "https://raw.githubusercontent.com"
@@ -26,12 +26,17 @@ class Checkpointed(Component):
         return "config.json", "*.safetensors"
 
     def published(self, architecture: Architecture) -> str:
-        """The Hub id, or a folder, of the checkpoint for this model."""
+        """The Hub id, or a folder, of the checkpoint for this model. Raises `MeaninglessCell` if there is none."""
         raise NotImplementedError
 
     def read(self, folder: Path, architecture: Architecture) -> dict[str, Tensor]:
-        """The tensors, checked with `fitting`."""
+        """The tensors, checked with `by_layer` or `fitting`."""
         raise NotImplementedError
+
+    @property
+    def given(self) -> str | None:
+        """The checkpoint that the user has named."""
+        return str(self.checkpoint.folder) if isinstance(self.checkpoint, Snapshot) else self.checkpoint
 
     @property
     def folder(self) -> Path:
@@ -39,14 +44,23 @@ class Checkpointed(Component):
         return self.checkpoint.folder
 
     def bind(self, architecture: Architecture) -> Self:
-        what = f"{type(self).__name__} checkpoint for {architecture.name}"
+        what = f"{self.title} checkpoint for {architecture.name}"
+
+        def missing(error: KvexpError) -> KvexpError:
+            """A grid skips a press that has none published, but not one whose Hub is out of reach."""
+            unpublished = not self.given and isinstance(error, NotPublished | MeaninglessCell)
+            kind = MeaninglessCell if unpublished else KvexpError
+            return kind(f"found no {what}: {error}. Give one as press.checkpoint=<Hub id or folder>")
+
         try:
-            name = str(self.checkpoint or self.published(architecture))
+            name = self.given or self.published(architecture)
             snapshot = fetch(name, self.files(architecture), what="checkpoint")
         except KvexpError as error:
-            raise type(error)(f"found no {what}: {error}. Give one as press.checkpoint=<Hub id or folder>") from None
+            raise missing(error) from None
         try:
             self.read(snapshot.folder, architecture)
+        except MeaninglessCell as error:
+            raise missing(error) from None
         except pickle.UnpicklingError:  # torch's message would advise loading it unsafely
             raise KvexpError(f"{name} is not a {what}: its pickle is damaged, or holds more than weights") from None
         except Exception as error:  # the readers of five formats share no base class
@@ -55,13 +69,28 @@ class Checkpointed(Component):
         return self.model_copy(update={"checkpoint": snapshot})
 
     def weights(self, layer: Layer, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
-        """This layer's part of tensors whose first axis is the model's layers."""
+        """This layer's part of tensors that `by_layer` has checked."""
         model, key = layer.model, (type(self), self.checkpoint)
-        whole = model.loaded(key, lambda: self.read(self.folder, model.architecture))
-        return model.loaded(
-            (key, layer.number, dtype),
-            lambda: {name: tensor[layer.number].to(layer.keys.device, dtype) for name, tensor in whole.items()},
-        )
+        numbers = model.architecture.compressible
+
+        def part() -> dict[str, Tensor]:
+            whole = model.loaded(key, lambda: self.read(self.folder, model.architecture))
+            rows = {
+                name: numbers.index(layer.number) if len(x) == len(numbers) else layer.number
+                for name, x in whole.items()
+            }
+            return {name: whole[name][row].to(layer.keys.device, dtype) for name, row in rows.items()}
+
+        return model.loaded((key, layer.number, dtype), part)
+
+
+def by_layer(
+    tensors: dict[str, Tensor], shapes: dict[str, tuple[int, ...]], architecture: Architecture
+) -> dict[str, Tensor]:
+    """`fitting`, after a first axis of all the model's layers or of the compressible ones alone."""
+    n_stored = len(tensors[next(iter(shapes))])
+    n_layers = n_stored if n_stored == len(architecture.compressible) else len(architecture.layers)
+    return fitting(tensors, {name: (n_layers, *shape) for name, shape in shapes.items()})
 
 
 def fitting(tensors: dict[str, Tensor], shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
@@ -74,7 +103,7 @@ def fitting(tensors: dict[str, Tensor], shapes: dict[str, tuple[int, ...]]) -> d
 def hub_id(architecture: Architecture) -> str:
     """The name that checkpoints are published under."""
     if Path(architecture.name).expanduser().is_dir():  # its name proves nothing, and is not the Hub's business
-        raise KvexpError("the model is a local folder")
+        raise MeaninglessCell("the model is a local folder")
     return architecture.name
 
 

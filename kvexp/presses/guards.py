@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kvexp.engine.cache import Cache
 from kvexp.errors import GuardError
+from kvexp.presses.budget import Budget
 
 
 def _refuse(broken: Tensor, numbers: Sequence[int], what: str) -> None:
@@ -14,7 +16,7 @@ def _refuse(broken: Tensor, numbers: Sequence[int], what: str) -> None:
         raise GuardError(f"layer {numbers[int(broken.nonzero()[0, 0])]}: {what}")
 
 
-def _grouped(per_head: Tensor, ndim: int) -> Tensor:
+def grouped(per_head: Tensor, ndim: int) -> Tensor:
     """Add `[layer, head]` up to the level that a quota is declared at."""
     return per_head if ndim == 2 else per_head.sum(1) if ndim == 1 else per_head.sum()
 
@@ -27,6 +29,13 @@ def check_scores(scores: Tensor, shape: tuple[int, ...], numbers: Sequence[int])
     _refuse(scores.isnan(), numbers, "a score is NaN")
 
 
+def check_factors(factors: Tensor, n_tokens: int, culprit: str) -> None:
+    if not (
+        isinstance(factors, Tensor) and factors.shape == (n_tokens,) and (factors.isfinite() & (factors > 0)).all()
+    ):
+        raise GuardError(f"{culprit} must give a tensor of {n_tokens} finite factors above 0, one for each token")
+
+
 def check_count(keep: Tensor, quota: Tensor | None, shape: tuple[int, ...], numbers: Sequence[int]) -> None:
     if keep.shape != shape or keep.dtype != torch.bool:
         raise GuardError(
@@ -34,12 +43,22 @@ def check_count(keep: Tensor, quota: Tensor | None, shape: tuple[int, ...], numb
         )
     if quota is None:
         return
-    counts = _grouped(keep.sum(2), quota.ndim)
+    counts = grouped(keep.sum(2), quota.ndim)
     wrong = counts != quota
     if wrong.any():
         at = tuple(wrong.nonzero()[0].tolist())
         place = f"layer {numbers[at[0]]}" if at else f"layers {numbers[0]} to {numbers[-1]}"
         raise GuardError(f"{place}: keeps {counts[at]} pairs where its budget is {quota.expand_as(counts)[at]}")
+
+
+def check_ratio(counts: Tensor, n_tokens: int, budget: Budget, slack: int, numbers: Sequence[int]) -> None:
+    """`counts[layer, head]`, before the floors."""
+    kept = int(counts.sum()) / counts.numel()
+    if abs(kept - budget.exact(n_tokens)) > slack:
+        raise GuardError(
+            f"layers {numbers[0]} to {numbers[-1]}: {1 - kept / n_tokens:.3g} of the pairs are removed, "
+            f"where {float(budget.ratio):.3g} was asked for"
+        )
 
 
 def check_protected(keep: Tensor, protected: Tensor, quota: Tensor | None, numbers: Sequence[int]) -> None:
@@ -48,7 +67,7 @@ def check_protected(keep: Tensor, protected: Tensor, quota: Tensor | None, numbe
     if not dropped.any():
         return
     ndim = 2 if quota is None else quota.ndim
-    others = _grouped((keep & (protected == 0)).sum(2), ndim) > 0
+    others = grouped((keep & (protected == 0)).sum(2), ndim) > 0
     _refuse(
         dropped.any(2) & (others[:, None] if ndim == 1 else others), numbers, "a protected token that fits is evicted"
     )
@@ -64,6 +83,25 @@ def check_demotion(keep: Tensor, undemoted: Tensor, numbers: Sequence[int]) -> N
 
 def check_not_empty(counts: Tensor, numbers: Sequence[int]) -> None:
     _refuse(counts.sum(1) == 0, numbers, "no pair is left")
+
+
+def check_cache(cache: Cache, before: Cache) -> None:
+    """What a transform returns must fit in a batch with other cells."""
+    if not isinstance(cache, Cache) or len(cache.layers) != len(before.layers):
+        raise GuardError(f"a transform must return a Cache of {len(before.layers)} layers")
+    for number, (pairs, old) in enumerate(zip(cache.layers, before.layers, strict=True)):
+        if pairs is old:
+            continue
+        for name, was in vars(old).items():
+            new, was = getattr(pairs, name), was if was is not None else old.keep  # a bias may be new, in any type
+            if new is None and name == "bias":
+                continue
+            shape, dtype = (len(was), pairs.keep.shape[-1], *was.shape[2:]), new.dtype if name == "bias" else was.dtype
+            if (new.shape, new.dtype, new.device) != (shape, dtype, was.device):
+                raise GuardError(
+                    f"layer {number}: a transform made the {name} {new.dtype} {list(new.shape)} on {new.device}, "
+                    f"not {dtype} {list(shape)} on {was.device}"
+                )
 
 
 def check_transformed(counts: Tensor, expected: Tensor, numbers: Sequence[int]) -> None:

@@ -1,4 +1,4 @@
-"""What an allocator is given: one scorer's values on one context, demoted, with the protected tokens first."""
+"""What an allocator is given: one scorer's values on one context, adjusted, with the protected tokens first."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -9,11 +9,11 @@ from torch import Tensor
 
 from kvexp.engine.cache import take
 from kvexp.errors import KvexpError
+from kvexp.presses.adjusters.base import scaled
 from kvexp.presses.guards import check_scores
 from kvexp.presses.ranking import LAST, priorities, top
 from kvexp.presses.scorers.base import Scorer
 from kvexp.presses.scoring import Prefilled
-from kvexp.presses.structure import scaled
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -22,11 +22,16 @@ class Scores:
     raw: Tensor  # [layer, head, token]
     numbers: tuple[int, ...]  # of these layers in the model
     protected: Tensor  # broadcasts against `raw`; see `Protected.ranks`
-    structural: Tensor | None = None  # broadcasts against `raw`
+    factors: Tensor | None = None  # the adjusters'; broadcasts against `raw`
+    structural: Tensor | None = None
     demotion: float = 0.0
     valid: Tensor | None = None  # while decoding, heads may differ in length
     floors: Counter[str] = field(default_factory=Counter)  # that acted on the protected tokens
     source: Prefilled | None = None  # None while decoding, when the uncompressed context is gone
+
+    def __post_init__(self) -> None:
+        if self.structural is not None:
+            vars(self).update(factors=torch.where(self.structural, self.demotion, 1.0), structural=None)
 
     @property
     def prefilled(self) -> Prefilled:
@@ -40,13 +45,11 @@ class Scores:
 
     @cached_property
     def demoted(self) -> Tensor | None:
-        return None if self.structural is None else self.structural & (self.protected == 0)
+        return None if self.factors is None else (self.factors < 1) & (self.protected == 0)
 
     @cached_property
     def values(self) -> Tensor:
-        return (
-            self.raw if self.demoted is None else torch.where(self.demoted, scaled(self.raw, self.demotion), self.raw)
-        )
+        return self.raw if self.factors is None else scaled(self.raw, torch.where(self.protected > 0, 1, self.factors))
 
     @cached_property
     def priority(self) -> Tensor:
@@ -65,16 +68,13 @@ class Scores:
         highest = self.values.masked_fill(protected, -torch.inf).amax((1, 2), keepdim=True).nan_to_num(neginf=0)
         return torch.where(protected, highest + 1, self.values)
 
-    def undemoted(self) -> "Scores":
-        return replace(self, structural=None, demotion=0.0)
-
     def again(self, row: int, index: Tensor, next_position: int, scorer: Scorer | None = None) -> "Scores":
         """Layer `row` scored anew, as if the tokens `index[head, n]`, ascending, were all there is."""
         scorer = scorer or self.scorer
         whole = self.prefilled.context.layers[row]
         layer = whole.subset(index.to(whole.keys.device), next_position)
-        raw = take(self.prefilled.values(scorer)[row], index) if scorer.reads == "hidden" else scorer.score(layer)
-        raw = raw.float().to(index.device)[None]
+        raw = take(self.prefilled.values(scorer)[row], index) if scorer.reads == "hidden" else scorer.run(layer)
+        raw = raw.to(index.device)[None]
         check_scores(raw, (1, *index.shape), (layer.number,))
         return replace(
             self,
@@ -82,5 +82,5 @@ class Scores:
             raw=raw,
             numbers=(layer.number,),
             protected=scorer.protection(layer.n_tokens, layer.n_question, Counter()).to(index.device),
-            structural=None if self.structural is None else self.structural[index][None],
+            factors=None if self.factors is None else self.factors[index][None],
         )

@@ -1,5 +1,7 @@
 """From scores to a mask that keeps the budget contract: allocate, check, apply the floors."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from kvexp.presses import guards
@@ -22,10 +24,24 @@ def select(scores: Scores, allocator: Allocator, budget: Budget) -> Tensor:
     guards.check_count(keep, quota, scores.shape, numbers)
     protected = scores.protected if allocation.protected is None else allocation.protected
     guards.check_protected(keep, protected, quota, numbers)
-    if scores.demotion and allocator.fixed_count:
-        undemoted = allocator.allocate(scores.undemoted(), Budget(budget.ratio)).keep
-        guards.check_demotion(keep, undemoted if scores.valid is None else undemoted & scores.valid, numbers)
+    if scores.factors is not None and allocator.fixed_count:
+        unadjusted = allocator.allocate(replace(scores, factors=None), Budget(budget.ratio)).keep
+        guards.check_demotion(keep, unadjusted if scores.valid is None else unadjusted & scores.valid, numbers)
+    if quota is not None:
+        if allocator.uses_ratio and allocation.slack is not None and scores.valid is None:
+            guards.check_ratio(keep.sum(2), scores.shape[2], budget, allocation.slack, numbers)
+        if not scores.scorer.core.by_position:
+            _count_unscored(keep, (scores.protected > 0) | (protected > 0), quota.ndim, scores, budget)
     return _with_floors(keep, scores, allocation.at_least, budget)
+
+
+def _count_unscored(keep: Tensor, protected: Tensor, level: int, scores: Scores, budget: Budget) -> None:
+    """Layers in which protected tokens have taken the whole of a budget, so that no score has mattered."""
+    evicted = ~keep if scores.valid is None else ~keep & scores.valid
+    kept, scored, lost = (guards.grouped(x.sum(2), level) > 0 for x in (keep, keep & ~protected, evicted))
+    filled = kept & lost & ~scored
+    if n_layers := int((filled.any(1) if level == 2 else filled.expand(len(keep))).sum()):
+        budget.floors["protected_only"] += n_layers
 
 
 def _with_floors(keep: Tensor, scores: Scores, at_least: int, budget: Budget) -> Tensor:

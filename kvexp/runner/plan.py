@@ -5,11 +5,11 @@ import json
 import logging
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from kvexp.config import ModelSettings, Settings
+from kvexp.config import ModelSettings, PressSettings, Settings
 from kvexp.errors import KvexpError, MeaninglessCell
 from kvexp.models.architecture import Architecture
 from kvexp.models.prompts import PromptStyle
@@ -37,18 +37,13 @@ class Cell:
     @staticmethod
     def of(settings: Settings) -> "Cell":
         try:
-            press = build_press(settings.press, settings.seed)
+            press = build_press(settings.press, settings.seed).effective(settings.ratio)
         except KvexpError as error:
-            raise KvexpError(f"press={settings.press_name}: {error}") from None
+            raise type(error)(f"press={settings.press_name}: {error}") from None
         changes: dict[str, Any] = {}
-        rankers = press.rankers if settings.ratio not in (0, 1) or press.decoding or not press.uses_ratio else []
-        if press.structure_demotion and rankers and all(scorer.by_position for scorer in rankers):
-            raise MeaninglessCell(
-                f"press={settings.press_name} ranks by position alone, so structure demotion does not apply to it"
-            )
-        if not (press.structure_demotion and rankers):
-            off = {"structure_demotion": 0.0, "structure_min_repeats": Press.structure_min_repeats}
-            press, changes["press"] = replace(press, **off), settings.press.model_copy(update=off)  # type: ignore[arg-type]
+        if not (press.adjusters and settings.press.structure_demotion):
+            off = dict(PressSettings())
+            changes["press"] = settings.press.model_copy(update=off)
         if not press.uses_ratio:
             changes |= {"ratio": 0.0 if press == Press() else None, "budget": None}
         return Cell(settings.model_copy(update=changes), press)
@@ -68,7 +63,7 @@ class Cell:
     def label(self) -> str:
         settings = self.settings
         shown = {"press": settings.press_name, "ratio": settings.ratio, "budget": settings.budget}
-        shown["press.structure_demotion"] = self.press.structure_demotion
+        shown["press.structure_demotion"] = settings.press.structure_demotion
         return " ".join(f"{key}={value}" for key, value in shown.items() if value)
 
     @cached_property
@@ -108,13 +103,12 @@ class Cell:
         config = settings.model_dump(mode="json", exclude={"press_name"})
         config["query_aware"] = self.style.question != "uncompressed"
         baseline = Cell(settings.model_copy(update={"press_name": "no_press", "ratio": 0.0, "budget": None}), Press())
-        undemoted = replace(self.press, structure_demotion=0.0, structure_min_repeats=Press.structure_min_repeats)
         return CellRecord(
             key=self.key,
             press=settings.press_name,
             config=config,
             baseline_key=baseline.key,
-            twin_key=Cell(settings, undemoted).key if self.press.structure_demotion else None,
+            twin_key=Cell(settings, self.press.unadjusted).key if self.press.adjusters else None,
             source=digest([(path, text.hex()) for path, text in self.source.items()]) if self.source else "",
             folder=os.getcwd(),
         )

@@ -34,7 +34,7 @@ from tests.support.runs import text
         ("~dataset", "dataset"),
         ("~press", "press"),
         ("press.structure_demotion=1", "press.structure_demotion=1: input should be less than 1"),
-        ("press=streaming_llm demotion=structure", "streaming_llm ranks by position alone"),
+        ("press=streaming_llm demotion=structure", "streaming_llm: it ranks by position alone"),
         ("dataset.path=missing.jsonl", "dataset.path=missing.jsonl: no such file"),
         ("dataset.columns.context=passage", "passage"),
         ("model.name=./missing", "./missing is not a folder"),

@@ -10,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvexp
+from kvexp.presses.allocators import LUKV, Cascade, Pyramid
 from kvexp.presses.budget import Budget, n_kept, recent_window
+from kvexp.presses.scorers import Knorm
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
@@ -42,10 +44,9 @@ def test_the_kvzip_family_truncates_the_evicted_count():
 
 def test_reserves_are_at_least_1_unless_switched_off():
     budget = Budget(0.9)
-    assert [budget.safeguard(3, 0.2), budget.first_stage(8, 0.5), budget.first_stage_of(1, 0.5)] == [1, 1, 1]
-    assert budget.floors == {"safeguard": 1, "first_stage": 2}
-    assert [budget.safeguard(3, 0), budget.first_stage(8, 0), budget.first_stage_of(1, 0)] == [0, 0, 0]
-    assert [budget.safeguard(0, 0.2), Budget(1.0).first_stage(8, 0.5), budget.first_stage_of(0, 0.5)] == [0, 0, 0]
+    assert [budget.part(amount, 0.2, "safeguard") for amount in (0.8, 3, 14)] == [1, 1, 2]
+    assert [budget.part(3, 0, "safeguard"), budget.part(0, 0.2, "safeguard")] == [0, 0]
+    assert budget.floors == {"safeguard": 2}
 
 
 def test_a_window_is_never_0():
@@ -54,16 +55,16 @@ def test_a_window_is_never_0():
 
 def test_a_pyramid_and_its_flat_fallback():
     budget = Budget(0.5)
-    assert budget.pyramid(1000, 4, 64, 20) == [936, 645, 355, 64] and not budget.floors
+    assert Pyramid().counts(1000, 4, budget) == [936, 645, 355, 64] and not budget.floors
     budget = Budget(0.75)
-    assert budget.pyramid(4096, 2, 64, 20) == [1024, 1024] and budget.floors == {"pyramid_flat": 1}
-    assert Budget(0.99).pyramid(8, 2, 64, 20) == [1, 1]
+    assert Pyramid().counts(4096, 2, budget) == [1024, 1024] and budget.floors == {"pyramid_flat": 1}
+    assert Pyramid().counts(8, 2, Budget(0.99)) == [1, 1]
 
 
 def test_stages_and_tables_keep_a_token():
-    assert Budget(0.0).stages(4, 2, [0.9, 0.9]) == [1, 1]
-    assert Budget(0.75).stages(100, 2, None) == [50, 25]
-    assert Budget(0.5).from_table(np.tile(np.float32([0, 1, 1]), (99, 1)), 10) == [10, 1, 1]
+    assert Cascade(then=(Knorm(),), compression_ratios=(0.9, 0.9)).counts(4, Budget(0.0)) == [1, 1]
+    assert Cascade(then=(Knorm(),)).counts(100, Budget(0.75)) == [50, 25]
+    assert LUKV.counts(np.tile(np.float32([0, 1, 1]), (99, 1)), 10, Budget(0.5)) == [10, 1, 1]
 
 
 def test_no_other_module_multiplies_by_a_ratio():

@@ -3,14 +3,16 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from warnings import catch_warnings
 
 import pytest
 import torch
 
-from kvexp.errors import KvexpError
+from kvexp.errors import KvexpError, MeaninglessCell
+from kvexp.models.snapshots import NotPublished, fetch
 from kvexp.runner.plan import Cell
 from tests.support.checkpoints import PUBLISHED, save_checkpoints
-from tests.support.models import SHAPE
+from tests.support.models import SHAPE, save_model
 from tests.support.runs import Lab, assert_same, make_row, settings_for, text
 
 ROW = make_row(text(80))
@@ -25,13 +27,13 @@ def bind(tiny, needs, monkeypatch):
     """Binds a press to the tiny model under a Hub name. The Hub holds the tests' checkpoints and nothing else."""
     root = folder_of(needs, "lukv").parent
 
-    def download(name, patterns, revision):
+    def from_hub(name, patterns, what):
         if not (root / name).is_dir():
-            raise OSError("404")
-        return root / name
+            raise NotPublished(f"the Hub has no {name}")
+        return fetch(str(root / name), patterns, what=what)
 
-    monkeypatch.setattr("kvexp.models.snapshots._download", download)
-    return lambda press, name: Cell.of(settings_for(press)).on(
+    monkeypatch.setattr("kvexp.presses.checkpoint.fetch", from_hub)
+    return lambda press, name: Cell.of(settings_for(*press.split())).on(
         tiny.source.settings, replace(tiny.source.architecture, name=name)
     )
 
@@ -42,11 +44,41 @@ def test_the_published_checkpoint_is_found_by_the_models_name(bind, needs, press
 
 
 @pytest.mark.parametrize("press", [*PUBLISHED, "lukv", "duo_attention"])
-def test_a_model_without_one_is_told_so(bind, tiny, press):
-    with pytest.raises(KvexpError, match=rf"press={press}: .* checkpoint for owner/other"):
+def test_a_model_without_one_is_skipped(bind, tiny, press):
+    with pytest.raises(MeaninglessCell, match=rf"press={press}: .* checkpoint for owner/other"):
         bind(press, "owner/other")
-    with pytest.raises(KvexpError, match=r"the model is a local folder\. Give one as press\.checkpoint="):
+    with pytest.raises(MeaninglessCell, match=r"the model is a local folder\. Give one as press\.checkpoint="):
         tiny.cell(press)
+
+
+def test_an_unreachable_hub_and_a_missing_checkpoint_of_the_users_are_errors(bind, monkeypatch):
+    with pytest.raises(KvexpError, match="the Hub has no me/mine") as raised:
+        bind("qfilter press.checkpoint=me/mine", "owner/tiny")
+    assert raised.type is KvexpError
+
+    def unreachable(name, patterns, what):
+        raise KvexpError("cannot reach the Hub")
+
+    monkeypatch.setattr("kvexp.presses.checkpoint.fetch", unreachable)
+    with pytest.raises(KvexpError, match="cannot reach the Hub") as raised:
+        bind("qfilter", "owner/tiny")
+    assert raised.type is KvexpError
+
+
+def test_gates_may_cover_the_full_attention_layers_alone(tmp_path, needs):
+    kinds = ["sliding_attention", "full_attention", "full_attention"]
+    lab = Lab(save_model(tmp_path / "tiny", "gemma3_text", layer_types=kinds, sliding_window=8))
+    [file] = folder_of(needs, "fastkvzip").rglob("*.pt")
+    with catch_warnings(action="ignore"):
+        gates = torch.load(file, weights_only=False)["module"]
+    results = []
+    for stored in (gates, gates[1:]):
+        torch.save({"module": stored}, tmp_path / file.name)
+        results.append(lab.one(f"fastkvzip press.checkpoint={tmp_path}", ROW))
+    assert_same(*results)
+    torch.save({"module": gates[2:]}, tmp_path / file.name)
+    with pytest.raises(KvexpError, match="where the model needs"):
+        lab.cell(f"fastkvzip press.checkpoint={tmp_path}")
 
 
 def test_another_models_checkpoint_is_refused(tiny, tmp_path):

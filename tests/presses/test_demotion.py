@@ -3,9 +3,10 @@ import pytest
 import torch
 
 from kvexp.errors import MeaninglessCell
-from kvexp.presses.structure import scaled
+from kvexp.presses.adjusters.base import scaled
+from kvexp.presses.scorers import Knorm
 from kvexp.runner.tasks import Task
-from tests.support.runs import BARE, make_row, mask_of, text
+from tests.support.runs import BARE, make_row, mask_of, spy_on_compressions, text
 
 
 def viewed(lab, spec, context):
@@ -61,16 +62,24 @@ def test_demotion_never_raises_a_score():
 @pytest.mark.parametrize(
     "press", ["kvzip", "kvzip_plus", "knorm", "tova", "expected_attention", "block_keydiff", "kvcompose", "restorekv"]
 )
-def test_demotion_moves_the_budget_and_0_changes_nothing(tiny, needs, press):
+def test_demotion_moves_the_budget(tiny, needs, press):
     context, spec = text(150), f"{press} {needs[press]} ratio=0.7"
-    plain, off = (viewed(tiny, s, context) for s in (spec, f"{spec} press.structure_demotion=0"))
-    assert (off.keep, off.first_token_logprobs) == (plain.keep, plain.first_token_logprobs)
-    assert tiny.cell(f"{spec} press.structure_min_repeats=9").key == tiny.cell(spec).key
-
+    plain = viewed(tiny, spec, context)
     on = viewed(tiny, f"{spec} press.structure_demotion=0.1", context)
     structure = list(on.view.demoted)
     assert on.kept_per_head.sum() == plain.kept_per_head.sum()
     assert mask_of(on)[..., structure].sum() < mask_of(plain)[..., structure].sum()
+
+
+def test_a_factor_of_0_leaves_the_scorers_own_values_and_any_other_scales_structure_alone(tiny, monkeypatch):
+    raw, score = [], Knorm.score
+    monkeypatch.setattr(Knorm, "score", lambda *given: raw.append(score(*given)) or raw[-1])
+    compressions = spy_on_compressions(monkeypatch)
+    tiny.grid([f"knorm {BARE} press.structure_demotion={factor}" for factor in (0, 0.25)], [make_row("ab; " * 6)])
+    off, on = (compression.scores for compression in compressions)
+    assert torch.equal(off, torch.stack(raw))
+    assert torch.equal(on, off * torch.tensor([1, 1, 4, 4] * 6))  # Knorm's scores are negative
+    assert tiny.cell("knorm press.structure_min_repeats=9").key == tiny.cell("knorm").key
 
 
 def test_a_demoted_cell_does_not_alter_the_scores_that_others_share(tiny):

@@ -102,10 +102,10 @@ def test_a_layer_that_would_be_empty_costs_the_others_nothing(tiny):
 @pytest.mark.parametrize(
     ("spec", "n_tokens", "kept"),
     [
-        ("snapkv ratio=0.5", 10, [5, 6, 7, 8, 9]),
+        ("snapkv ratio=0.5 press.window_size=8", 10, [5, 6, 7, 8, 9]),
         ("streaming_llm ratio=0.5", 5, [0, 1]),
         ("streaming_llm ratio=0.5", 12, [0, 1, 2, 3, 10, 11]),
-        ("compactor ratio=0.1", 11, [0, 1, 2, 3, 4, 5, 6, 7, 10]),
+        ("compactor ratio=0.3", 13, [0, 1, 2, 3, 4, 5, 6, 7, 12]),
         ("tova ratio=0.99", 9, [8]),
     ],
 )

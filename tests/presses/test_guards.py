@@ -52,6 +52,32 @@ class CountFollowsDemotion(Allocator):
         return Allocation(scores.values >= scores.raw.median(), None)
 
 
+class IgnoresTheRatio(Allocator):
+    def allocate(self, scores, budget):
+        return Allocation(scores.best(48), torch.full((3, 2), 48))
+
+
+class RaisesIn(Scorer):
+    method: str
+
+    def __getattribute__(self, name):
+        if name == object.__getattribute__(self, "__dict__").get("method"):
+            raise SystemExit(name)
+        return super().__getattribute__(name)
+
+    def score(self, layer):
+        return layer.positions.float()
+
+
+class RaisesOnHiddenStates(Raises):
+    reads = "hidden"
+
+
+class ReturnsNothing(Scorer):
+    def score(self, layer):
+        pass
+
+
 class _OnLayer2(Transform):
     def apply(self, cache, prefilled, budget):
         return cache.replacing({2: self.alter(cache.layers[2])})
@@ -72,6 +98,16 @@ class InfiniteKeys(_OnLayer2):
         return replace(pairs, keys=pairs.keys / 0)
 
 
+class HalfPrecision(_OnLayer2):
+    def alter(self, pairs):
+        return replace(pairs, keys=pairs.keys.half())
+
+
+class FewerValues(_OnLayer2):
+    def alter(self, pairs):
+        return replace(pairs, values=pairs.values[:, 1:])
+
+
 class NaNValues(_OnLayer2):
     def alter(self, pairs):
         return replace(pairs, values=pairs.values * torch.nan)
@@ -88,6 +124,15 @@ class NaNValues(_OnLayer2):
         ("streaming_llm press.allocator=@DropsTheSinks", "layer 0: a protected token that fits is evicted"),
         ("streaming_llm press.allocator=@KeepsTheLastSink", "layer 0: protected tokens are evicted out of order"),
         ("knorm press.allocator=@CountFollowsDemotion press.structure_demotion=0.1", "demotion changed the count"),
+        ("knorm press.allocator=@IgnoresTheRatio", "0.478 of the pairs are removed, where 0.5 was asked for"),
+        ("knorm press.scorer=@ReturnsNothing", "must return a tensor, not NoneType"),
+        *(
+            (f"knorm press.scorer=@RaisesIn press.method={method}", "raised SystemExit at ")
+            for method in ("bind", "at", "score", "protects")
+        ),
+        ("decoding_knorm press.while_decoding.scorer=@RaisesOnHiddenStates", "raised ZeroDivisionError at "),
+        ("knorm press.transform=@HalfPrecision", "layer 2: a transform made the keys torch.float16"),
+        ("knorm press.transform=@FewerValues", "layer 2: a transform made the values torch.float32 [2, 91, 8]"),
         ("knorm press.transform=@EmptiesALayer", "layer 2: no pair is left"),
         ("knorm press.transform=@RestoresEverything", "layer 2: a transform changed the number of pairs"),
         ("knorm press.transform=@InfiniteKeys", "layer 2: a kept key or value is not finite"),

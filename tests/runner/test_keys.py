@@ -6,7 +6,6 @@ import pytest
 
 from kvexp.cli.sweep import compose_grid
 from kvexp.models.source import Source
-from kvexp.presses.scorers import SnapKV
 from kvexp.runner import plan
 
 
@@ -63,9 +62,7 @@ def test_a_model_is_known_by_its_files_and_not_by_its_place(key, tiny_folder, tm
     assert len(set(keys)) == 6
 
 
-def test_a_new_version_of_a_method_or_of_the_engine_changes_the_key(key, monkeypatch):
-    keys = [key()]
-    monkeypatch.setattr(SnapKV, "version", SnapKV.version + 1)
-    keys.append(key())
+def test_a_new_version_of_the_engine_changes_the_key(key, monkeypatch):
+    before = key()
     monkeypatch.setattr(plan, "RESULTS_VERSION", plan.RESULTS_VERSION + 1)
-    assert len({*keys, key()}) == 3
+    assert key() != before

@@ -19,6 +19,8 @@ class Allocation:
     quota: Tensor | None
     at_least: int = 0  # a floor for every head
     protected: Tensor | None = None  # the protected tokens that fit, where the quota's shape does not tell
+    # By how many pairs a head, on average, the quota may miss the ratio. None where the method promises no ratio.
+    slack: int | None = 1
 
 
 class Allocator(Component):

@@ -1,6 +1,7 @@
 """Allocators that work through the context piece by piece."""
 
 from collections import Counter
+from math import ceil
 
 import torch
 from torch import Tensor
@@ -36,7 +37,7 @@ class PerChunk(Scorer):
 
     def score(self, layer: Layer) -> Tensor:
         starts = range(0, layer.n_tokens, self.length)
-        return torch.cat([self.scorer.score(layer.span(start, start + self.length)) for start in starts], 1)
+        return torch.cat([self.scorer.run(layer.span(start, start + self.length)) for start in starts], 1)
 
     def protects(self, n_tokens: int, n_question: int) -> Protected:
         return self.scorer.protects(min(n_tokens, self.length), n_question)
@@ -58,7 +59,8 @@ class Chunk(Allocator):
     def allocate(self, scores: Scores, budget: Budget) -> Allocation:
         keep, count = _best_of_each(scores.priority, self.chunk_length, budget)
         fits, _ = _best_of_each(scores.protected, self.chunk_length, Budget(budget.ratio))
-        return Allocation(keep, torch.full(scores.shape[:2], count), protected=scores.protected * fits)
+        n_chunks = ceil(scores.shape[2] / self.chunk_length)  # each rounds on its own
+        return Allocation(keep, torch.full(scores.shape[:2], count), protected=scores.protected * fits, slack=n_chunks)
 
 
 class ChunkBudgets(Allocator):
@@ -67,12 +69,13 @@ class ChunkBudgets(Allocator):
     chunk_length: Positive | None = None
 
     def allocate(self, scores: Scores, budget: Budget) -> Allocation:
-        chosen, count = _best_of_each(scores.priority, self.chunk_length or scores.shape[2], budget)
+        length = self.chunk_length or scores.shape[2]
+        chosen, count = _best_of_each(scores.priority, length, budget)
         keep = top(scores.priority.masked_fill(~chosen & (scores.protected == 0), LAST), count)
-        return Allocation(keep, torch.full(scores.shape[:2], count))
+        return Allocation(keep, torch.full(scores.shape[:2], count), slack=ceil(scores.shape[2] / length))
 
 
-class Block(Allocator):
+class BlockByBlock(Allocator):
     """https://arxiv.org/abs/2504.15364. Tokens arrive block by block, and compete with the survivors so far."""
 
     block_size: Positive = 128

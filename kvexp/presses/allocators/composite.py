@@ -10,7 +10,7 @@ from kvexp.presses.scorers.kvcompose import Aggregate, aggregate
 from kvexp.presses.scores import Scores
 
 
-class Composite(Allocator):
+class CompositeTokens(Allocator):
     """https://arxiv.org/abs/2509.05165
 
     Structured, layers compete with composite tokens (each head's j-th best), so that the heads of a layer keep

@@ -7,13 +7,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from kvexp.presses.adjusters.base import scaled
 from kvexp.presses.allocators.base import Allocation, Allocator
 from kvexp.presses.allocators.ranked import AdaKV
-from kvexp.presses.budget import Budget
+from kvexp.presses.budget import Budget, Ratio
 from kvexp.presses.component import Share
 from kvexp.presses.ranking import FIRST, priorities, top
 from kvexp.presses.scores import Scores
-from kvexp.presses.structure import scaled
 
 
 class CriticalKV(Allocator):
@@ -23,8 +23,12 @@ class CriticalKV(Allocator):
     def allocate(self, scores: Scores, budget: Budget) -> Allocation:
         n_tokens = scores.shape[2]
         count = budget.kept(n_tokens)
-        keep = self._two_stages(scores, min(count, budget.first_stage(n_tokens, self.first_stage_ratio)), count)
+        keep = self._two_stages(scores, min(count, self._first_stage(budget.exact(n_tokens), budget)), count)
         return Allocation(keep, torch.full(scores.shape[:2], count))
+
+    def _first_stage(self, kept: Ratio, budget: Budget) -> int:
+        """What the base score chooses."""
+        return budget.part(kept, self.first_stage_ratio, "first_stage")
 
     def _two_stages(self, scores: Scores, first: int | Tensor, total: int | Tensor) -> Tensor:
         context = scores.prefilled.context
@@ -41,5 +45,5 @@ class CriticalAdaKV(CriticalKV, AdaKV):
     def allocate(self, scores: Scores, budget: Budget) -> Allocation:
         shared, safe = self._share(scores, budget)
         counts = shared.keep.sum(2)
-        first = [max(safe, budget.first_stage_of(count, self.first_stage_ratio)) for count in counts.flatten().tolist()]
+        first = [max(safe, self._first_stage(count, budget)) for count in counts.flatten().tolist()]
         return Allocation(self._two_stages(scores, torch.tensor(first).view_as(counts), counts), shared.quota)

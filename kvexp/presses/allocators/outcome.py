@@ -37,7 +37,7 @@ class StreamingHeads(Allocator):
 
     def allocate(self, scores: Scores, budget: Budget) -> Allocation:
         n_layers, n_heads, n_tokens = scores.shape
-        n_whole = n_layers * n_heads - budget.unless(self.head_compression_ratio).streaming_heads(n_layers * n_heads)
+        n_whole = n_layers * n_heads - budget.unless(self.head_compression_ratio).nearest_removed(n_layers * n_heads)
         whole = top(priorities(scores.values.mean(2, keepdim=True)).flatten(), n_whole).view(n_layers, n_heads)
         protected = scores.protected > 0
-        return Allocation(whole[..., None] | protected, torch.where(whole, n_tokens, protected.sum(-1)))
+        return Allocation(whole[..., None] | protected, torch.where(whole, n_tokens, protected.sum(-1)), slack=None)

@@ -2,7 +2,6 @@
 
 import torch
 from pydantic import Field
-from torch import Tensor
 
 from kvexp.presses.allocators.base import Allocation, Allocator
 from kvexp.presses.budget import Budget
@@ -29,7 +28,7 @@ class AdaKV(Allocator):
         """Also returns what each head is sure of."""
         n_layers, n_heads, n_tokens = scores.shape
         count = budget.kept(n_tokens)
-        safe = budget.safeguard(count, self.alpha_safeguard)
+        safe = budget.part(count, self.alpha_safeguard, "safeguard")
         priority = scores.priority.masked_fill(scores.best(safe), FIRST)
         keep = top(priority.flatten(1), n_heads * count).view(scores.shape)
         return Allocation(keep, torch.full((n_layers,), n_heads * count)), safe
@@ -54,5 +53,20 @@ class Pyramid(Allocator):
 
     def allocate(self, scores: Scores, budget: Budget) -> Allocation:
         n_layers, _, n_tokens = scores.shape
-        counts: Tensor = torch.tensor(budget.pyramid(n_tokens, n_layers, self.window_size, self.beta))[:, None]
+        counts = torch.tensor(self.counts(n_tokens, n_layers, budget))[:, None]
         return Allocation(scores.best(counts), counts.expand(scores.shape[:2]))
+
+    def counts(self, n_tokens: int, n_layers: int, budget: Budget) -> list[int]:
+        """For each layer, falling linearly with depth."""
+        window = self.window_size
+        middle = (window + budget.exact(n_tokens)) - window  # which rounds as kvpress does
+        low = middle / self.beta
+        high = 2 * middle - low
+        if high >= n_tokens - window:
+            high = n_tokens - window
+            low = 2 * middle - high
+        if n_layers > 1 and n_tokens >= high >= low >= window:
+            step = (high - low) / (n_layers - 1)
+            return [round(high - layer * step) for layer in range(n_layers)]
+        budget.floors["pyramid_flat"] += 1
+        return [budget.floored(round(budget.exact(n_tokens)))] * n_layers

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvexp.errors import KvexpError
+from kvexp.errors import KvexpError, MeaninglessCell
 from kvexp.models.architecture import Architecture
 from kvexp.presses.allocators.base import Allocation, Allocator
 from kvexp.presses.budget import Budget
@@ -59,7 +59,7 @@ class LUKV(Allocator, Checkpointed):
 
     def published(self, architecture: Architecture) -> str:
         if short_name(architecture).removeprefix("Meta-") != "Llama-3.1-8B-Instruct":
-            raise KvexpError("only Llama-3.1-8B-Instruct has a published table")
+            raise MeaninglessCell("only Llama-3.1-8B-Instruct has a published table")
         place = "baidu-baige/LU-KV/main/evaluation/curve_data/llama-3.1-8b"
         return from_github(place, ["ea_0.02_sink4_win1_llama_avg_ratio.npy"])
 
@@ -71,10 +71,19 @@ class LUKV(Allocator, Checkpointed):
         checked = fitting({"table": table}, {"table": (99, len(architecture.windows), architecture.heads)})
         return {"table": checked["table"].transpose(0, 1)}
 
+    @staticmethod
+    def counts(removed: np.ndarray, n_tokens: int, budget: Budget) -> list[int]:
+        """For each head of a layer, from `removed[percent - 1, head]`, in float32."""
+        ideal = np.clip(1 - removed[np.clip(budget.nearest_removed(100) - 1, 0, 98)], 0, 1) * np.float32(n_tokens)
+        counts = ideal.astype(int)
+        total = np.clip(round(ideal.sum()), len(ideal), len(ideal) * n_tokens)
+        counts[np.argsort(counts - ideal, kind="stable")[: max(0, total - counts.sum())]] += 1
+        return [budget.floored(min(count, n_tokens)) for count in counts.tolist()]
+
     def allocate(self, scores: Scores, budget: Budget) -> Allocation:
         n_tokens = scores.shape[2]
         tables = (self.weights(layer)["table"].cpu().numpy() for layer in scores.prefilled.context.layers)
-        counts = torch.tensor([budget.from_table(table, n_tokens) for table in tables])
-        ends = Protected(self.sink, self.window).ranks(n_tokens, budget.floors).to(scores.raw.device)
+        counts = torch.tensor([self.counts(table, n_tokens, budget) for table in tables])
+        ends = Protected(self.sink, self.window).within(n_tokens).ranks(n_tokens, budget.floors).to(scores.raw.device)
         protected = scores.protected.maximum(ends)
-        return Allocation(replace(scores, protected=protected).best(counts), counts, protected=protected)
+        return Allocation(replace(scores, protected=protected).best(counts), counts, protected=protected, slack=None)

@@ -34,9 +34,11 @@ class ChunkKV(Allocator):
         protected = in_chunks(scores.protected, length).amax(-1)
         count = budget.kept(len(sizes))
         chosen = top(priorities(means, protected), count)
-        keep, fits = (x.repeat_interleave(length, -1)[..., :n_tokens] for x in (chosen, top(protected, count)))
+        fitting = protected * top(protected, count)  # a protected token protects its whole chunk
+        keep, fits = (x.repeat_interleave(length, -1)[..., :n_tokens] for x in (chosen, fitting))
         quota = count * length - chosen[..., -1] * (length - sizes[-1])
-        return Allocation(keep.expand(scores.shape), quota.expand(scores.shape[:2]), protected=scores.protected * fits)
+        # The count of chunks truncates, and the last may be short.
+        return Allocation(keep.expand(scores.shape), quota.expand(scores.shape[:2]), protected=fits, slack=2 * length)
 
 
 class EntropyGatedChunkKV(Allocator):

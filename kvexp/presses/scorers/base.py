@@ -11,7 +11,9 @@ from kvexp.engine.layer import Layer
 from kvexp.engine.prefill import Context
 from kvexp.errors import KvexpError
 from kvexp.presses.budget import Ratio
-from kvexp.presses.component import Component
+from kvexp.presses.component import Component, is_built_in
+
+SHRUNK = 8  # in a context that they would cover, sinks and window each take one token in so many
 
 
 class Protected(NamedTuple):
@@ -21,10 +23,17 @@ class Protected(NamedTuple):
     window: int = 0
     floors: tuple[str, ...] = ()  # names of floors that acted on these numbers
 
+    def within(self, n_tokens: int) -> "Protected":
+        """Shrunk, if they would leave no token to score."""
+        if self.sinks + self.window < n_tokens:
+            return self
+        most = max(1, n_tokens // SHRUNK)
+        return Protected(min(self.sinks, most), min(self.window, most), (*self.floors, "short_context"))
+
     def ranks(self, n_tokens: int, floors: Counter[str]) -> Tensor:
         """`[token]`: 0, or for a protected token a number that is larger the sooner it is kept."""
         floors.update(self.floors)
-        if self.sinks + self.window > n_tokens:
+        if self.sinks + self.window > n_tokens and "short_context" not in self.floors:
             floors["short_context"] += 1
         place = torch.arange(n_tokens)
         recent = torch.where(place >= n_tokens - self.window, place + 1, 0)
@@ -54,8 +63,20 @@ class Scorer(Component):
         """The scorer whose `reads`, `by_position` and `query_aware` apply. A wrapper returns what it wraps."""
         return self
 
+    def ends(self, n_tokens: int, n_question: int = 0) -> Protected:
+        """What `protects` comes to in a context of this length."""
+        asked = self.protects(n_tokens, n_question)
+        return asked if self.core.by_position else asked.within(n_tokens)
+
     def protection(self, n_tokens: int, n_question: int, floors: Counter[str]) -> Tensor:
-        return self.protects(n_tokens, n_question).ranks(n_tokens, floors)
+        return self.ends(n_tokens, n_question).ranks(n_tokens, floors)
+
+    def run(self, layer: Layer) -> Tensor:
+        """`score`, in float32. A user's scorer gets a copy, since it might write to what other cells share."""
+        scores = self.score(layer if is_built_in(type(self)) else layer.copy())
+        if not isinstance(scores, Tensor):
+            raise KvexpError(f"{self.title}.score must return a tensor, not {type(scores).__name__}")
+        return scores.float()
 
 
 class ContextScorer(Scorer):

@@ -37,7 +37,9 @@ class LagKV(Scorer):
 
     def protects(self, n_tokens: int, n_question: int) -> Protected:
         n_blocks, rest = divmod(n_tokens - self.n_sink, self.lag_size)
-        return Protected(self.n_sink, self.lag_size + rest if n_blocks >= 2 else 0)
+        if n_blocks < 2:
+            return Protected(self.n_sink, floors=("lagkv_recent",))
+        return Protected(self.n_sink, self.lag_size + rest)
 
     def _spread(self, x: Tensor, n_blocks: int) -> Tensor:
         """`[head, block, token]`, without the last block."""

@@ -66,7 +66,8 @@ class Compactor(Scorer):
         return self if self.blending is not None else self.model_copy(update={"blending": float(ratio)})
 
     def score(self, layer: Layer) -> Tensor:
-        start, stop = self.sink_size_start, layer.n_tokens - self.sink_size_end
+        start, window, _ = self.ends(layer.n_tokens)
+        stop = layer.n_tokens - window
         if stop <= start:
             return layer.positions * 0.0
 
@@ -76,7 +77,7 @@ class Compactor(Scorer):
             return leverage.score(inner), NonCausalAttn(chunk_size=self.chunk_size).score(inner)
 
         leverage, attention = layer.once(self.model_copy(update={"blending": None}), halves)
-        return pad((self.blending or 0) * leverage + attention, (start, self.sink_size_end))
+        return pad((self.blending or 0) * leverage + attention, (start, window))
 
     def protects(self, n_tokens: int, n_question: int) -> Protected:
         return Protected(self.sink_size_start, self.sink_size_end)

@@ -10,7 +10,7 @@ from torch.nn.functional import normalize, pad
 
 from kvexp.engine.layer import Layer
 from kvexp.models.architecture import Architecture
-from kvexp.presses.checkpoint import Checkpointed, fitting, hub_id
+from kvexp.presses.checkpoint import Checkpointed, by_layer, hub_id
 from kvexp.presses.component import Natural, Positive
 from kvexp.presses.scorers.base import Protected, Scorer
 
@@ -42,21 +42,22 @@ class ExpectedAttention(Scorer):
         return mean, centred.mT @ centred / queries.shape[2]
 
     def score(self, layer: Layer) -> Tensor:
-        if layer.n_tokens <= self.n_sink:
+        n_sink = self.ends(layer.n_tokens).sinks
+        if layer.n_tokens <= n_sink:
             return layer.positions * 0.0
         key = self.model_copy(update={"use_vnorm": True, "epsilon": 0.0})  # neither alters the attention
-        scores = layer.once(key, lambda: self._attention(layer))
+        scores = layer.once(key, lambda: self._attention(layer, n_sink))
         if self.use_vnorm:
-            scores = (scores + self.epsilon) * layer.values[:, self.n_sink :].float().norm(dim=-1)
-        return pad(scores, (self.n_sink, 0))
+            scores = (scores + self.epsilon) * layer.values[:, n_sink:].float().norm(dim=-1)
+        return pad(scores, (n_sink, 0))
 
     def protects(self, n_tokens: int, n_question: int) -> Protected:
         return Protected(sinks=self.n_sink)
 
-    def _attention(self, layer: Layer) -> Tensor:
+    def _attention(self, layer: Layer, n_sink: int) -> Tensor:
         mean, covariance = self.moments(layer)
         rotation, scale = future_rotation(layer, self.n_future_positions), layer.model.architecture.scale
-        keys = layer.keys[:, self.n_sink :].float()
+        keys = layer.keys[:, n_sink:].float()
         logits = (mean @ rotation.T) @ keys.mT * scale
         if self.use_covariance:
             spread = keys[:, None] @ (rotation @ covariance @ rotation.T)
@@ -74,16 +75,18 @@ class ExpectedAttentionStats(ExpectedAttention, Checkpointed):
     num_samples: Positive = 100
     sample_seq_len: Positive = 1000
 
+    @property
+    def given(self) -> str | None:
+        return super().given or self.stats_folder
+
     def published(self, architecture: Architecture) -> str:
-        if self.stats_folder is not None:
-            return self.stats_folder
         parts = hub_id(architecture), self.dataset_name, self.num_samples, self.sample_seq_len, self.n_sink
         return "alessiodevoto/exp_att_stats_" + "_".join(map(str, parts)).replace("/", "_")
 
     def read(self, folder: Path, architecture: Architecture) -> dict[str, Tensor]:
-        shape = len(architecture.windows), architecture.heads * architecture.group, architecture.head_dim
+        shape = architecture.heads * architecture.group, architecture.head_dim
         shapes = {"query_mean": shape, "query_cov": (*shape, architecture.head_dim)}
-        tensors = fitting(load_file(folder / "model.safetensors"), shapes)
+        tensors = by_layer(load_file(folder / "model.safetensors"), shapes, architecture)
         return {name: tensor.unflatten(1, (architecture.heads, -1)) for name, tensor in tensors.items()}
 
     def moments(self, layer: Layer) -> tuple[Tensor, Tensor]:
@@ -100,15 +103,16 @@ class Cap(Scorer):
     epsilon: float = Field(1e-6, ge=0)
 
     def score(self, layer: Layer) -> Tensor:
-        if layer.n_tokens <= self.n_sink:
+        n_sink = self.ends(layer.n_tokens).sinks
+        if layer.n_tokens <= n_sink:
             return layer.positions * 0.0
         query = past_queries(layer, self.n_sink).mean(2) @ future_rotation(layer, self.n_future_positions).T
-        keys, values = layer.keys[:, self.n_sink :].float(), layer.values[:, None, self.n_sink :].float()
+        keys, values = layer.keys[:, n_sink:].float(), layer.values[:, None, n_sink:].float()
         cosines = (normalize(query, dim=-1) @ normalize(keys, dim=-1).mT).clamp(-1, 1)
         weights = (self.tau * (cosines - cosines.amax(-1, keepdim=True))).exp()  # [head, group, token]
         capacity = (values * (weights + self.epsilon)[..., None]).mT @ values
         inverse = torch.linalg.inv_ex(capacity + torch.eye(values.shape[-1], device=values.device)).inverse
-        return pad((weights * torch.linalg.vecdot(values @ inverse, values)).mean(1), (self.n_sink, 0))
+        return pad((weights * torch.linalg.vecdot(values @ inverse, values)).mean(1), (n_sink, 0))
 
     def protects(self, n_tokens: int, n_question: int) -> Protected:
         return Protected(sinks=self.n_sink)

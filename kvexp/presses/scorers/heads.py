@@ -16,7 +16,7 @@ from kvexp.engine.layer import Layer
 from kvexp.engine.prefill import Context, prefill
 from kvexp.errors import KvexpError, MeaninglessCell
 from kvexp.models.architecture import Architecture
-from kvexp.presses.checkpoint import Checkpointed, fitting, from_github, short_name
+from kvexp.presses.checkpoint import Checkpointed, by_layer, from_github, short_name
 from kvexp.presses.component import Natural, Positive, Share
 from kvexp.presses.scorers.base import ContextScorer, Protected, Scorer
 
@@ -55,7 +55,7 @@ class DuoAttention(Scorer, Checkpointed):
         config = json.loads((folder / "config.json").read_bytes())
         table = torch.from_numpy(np.loadtxt(folder / "full_attention_heads.tsv", delimiter="\t", ndmin=2)).clamp(0, 1)
         sizes = {name: torch.tensor(int(config[name])).expand(len(table)) for name in ("sink_size", "recent_size")}
-        return fitting({"table": table}, {"table": (len(architecture.windows), architecture.heads)}) | sizes
+        return by_layer({"table": table}, {"table": (architecture.heads,)}, architecture) | sizes
 
     def bind(self, architecture: Architecture) -> Self:
         bound = super().bind(architecture)

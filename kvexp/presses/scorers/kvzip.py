@@ -25,10 +25,10 @@ def chunk_replays(prompt: ContextTokens, chunk_size: int) -> Iterator[tuple[rang
     for start in range(prompt.n_prefix, len(tokens), chunk_size):
         chunk = range(start, min(start + chunk_size, len(tokens)))
         if start == prompt.n_prefix:
-            prompt = prompt.encode(FIRST_PROMPT)
+            request = prompt.encode(FIRST_PROMPT)
         else:
-            prompt = [*prompt.encode(LATER_PROMPT), *tokens[start - min(OVERLAP, chunk_size) : start]]
-        yield chunk, [*prompt, *suffix, *tokens[chunk.start : chunk.stop]]
+            request = [*prompt.encode(LATER_PROMPT), *tokens[start - min(OVERLAP, chunk_size) : start]]
+        yield chunk, [*request, *suffix, *tokens[chunk.start : chunk.stop]]
 
 
 class Peaks:

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.functional import gelu, linear, rms_norm
 
 from kvexp.engine.layer import Layer
-from kvexp.errors import KvexpError
+from kvexp.errors import KvexpError, MeaninglessCell
 from kvexp.models.architecture import Architecture
 from kvexp.presses.budget import recent_window
-from kvexp.presses.checkpoint import Checkpointed, fitting, short_name
+from kvexp.presses.checkpoint import Checkpointed, by_layer, short_name
 from kvexp.presses.component import Natural, Share
 from kvexp.presses.scorers.base import Protected, Scorer
 
@@ -36,8 +36,8 @@ class QFilter(Scorer, Checkpointed):
         return f"nthngdy/{name if name == 'Meta-Llama-3.1-405B' else name.replace('Meta-Llama', 'Llama')}_qfilt"
 
     def read(self, folder: Path, architecture: Architecture) -> dict[str, Tensor]:
-        shape = len(architecture.windows), architecture.heads, architecture.head_dim
-        return fitting(load_file(folder / "model.safetensors"), {"q_filters": shape})
+        shape = architecture.heads, architecture.head_dim
+        return by_layer(load_file(folder / "model.safetensors"), {"q_filters": shape}, architecture)
 
     def score(self, layer: Layer) -> Tensor:
         return -(layer.keys.float() @ self.weights(layer)["q_filters"][layer.heads, :, None])[..., 0]
@@ -60,12 +60,12 @@ class KVzap(Scorer, Checkpointed):
         tensors = _stacked([layers[number] for number in range(len(layers))])
         if ("weight" in tensors) != (self.model_type == "linear"):
             raise KvexpError(f"its model_type is not {self.model_type}")
-        n, heads, width = len(architecture.windows), architecture.heads, architecture.width
+        heads, width = architecture.heads, architecture.width
         if self.model_type == "linear":
-            return fitting(tensors, {"weight": (n, heads, width), "bias": (n, heads)})
+            return by_layer(tensors, {"weight": (heads, width), "bias": (heads,)}, architecture)
         inner = tensors["0.bias"].shape[1]
-        shapes = {"0.weight": (n, inner, width), "0.bias": (n, inner), "2.weight": (n, heads, inner)}
-        return fitting(tensors, {**shapes, "2.bias": (n, heads)})
+        shapes = {"0.weight": (inner, width), "0.bias": (inner,), "2.weight": (heads, inner)}
+        return by_layer(tensors, {**shapes, "2.bias": (heads,)}, architecture)
 
     def score(self, layer: Layer) -> Tensor:
         x, w = layer.hidden, self.weights(layer, layer.hidden.dtype)
@@ -94,20 +94,21 @@ class FastKVzip(Scorer, Checkpointed):
         names = self.files(architecture)
         path = next((folder / name for name in names if (folder / name).is_file()), None)
         if path is None:
-            raise KvexpError(f"it has no file {names[0]}")
+            # The published repository has a folder for each model that gates were trained for.
+            raise (KvexpError if self.given else MeaninglessCell)(f"it has no file {names[0]}")
         with torch.serialization.safe_globals(_numpy_globals()):
             gates = torch.load(path, map_location="cpu", weights_only=True)["module"]
-        n, heads, group, width = len(architecture.windows), architecture.heads, architecture.group, architecture.width
+        heads, group, width = architecture.heads, architecture.group, architecture.width
         shapes = {
-            "q_proj.weight": (n, GATE * heads * group, width),
-            "q_proj.bias": (n, GATE * heads * group),
-            "k_proj.weight": (n, GATE * heads, width),
-            "q_norm.weight": (n, GATE),
-            "k_norm.weight": (n, GATE),
-            "k_base": (n, heads, 1, GATE, GATE),
-            "b": (n, heads, 1, group),
+            "q_proj.weight": (GATE * heads * group, width),
+            "q_proj.bias": (GATE * heads * group,),
+            "k_proj.weight": (GATE * heads, width),
+            "q_norm.weight": (GATE,),
+            "k_norm.weight": (GATE,),
+            "k_base": (heads, 1, GATE, GATE),
+            "b": (heads, 1, group),
         }
-        return fitting(_stacked(gates), shapes)
+        return by_layer(_stacked(gates), shapes, architecture)
 
     def score(self, layer: Layer) -> Tensor:
         x, native, exact = layer.hidden, self.weights(layer, layer.hidden.dtype), self.weights(layer)

@@ -24,11 +24,12 @@ class SnapKV(Scorer):
         return size
 
     def score(self, layer: Layer) -> Tensor:
-        if layer.n_tokens <= self.window_size:
+        window = self.ends(layer.n_tokens).window
+        if layer.n_tokens <= window:
             return layer.positions * 0.0
-        weights = layer.attention(self.window_size)[..., : -self.window_size].mean(2)
+        weights = layer.attention(window)[..., :-window].mean(2)
         pooled = avg_pool1d(weights, self.kernel_size, stride=1, padding=self.kernel_size // 2)
-        return pad(pooled.mean(1), (0, self.window_size))
+        return pad(pooled.mean(1), (0, window))
 
     def protects(self, n_tokens: int, n_question: int) -> Protected:
         return Protected(window=self.window_size)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kvexp.engine.cache import Cache
 from kvexp.engine.layer import Layer
-from kvexp.presses.budget import Budget
+from kvexp.presses.budget import Budget, Ratio
 from kvexp.presses.component import Positive, Share
 from kvexp.presses.ranking import priorities, top
 from kvexp.presses.scorers.base import Scorer
@@ -32,9 +32,8 @@ class ThinK(Transform):
     def uses_ratio(self) -> bool:
         return self.key_channel_compression_ratio is None
 
-    @property
-    def acts_at_ratio_0(self) -> bool:
-        return not self.uses_ratio
+    def acts_at(self, ratio: Ratio) -> bool:
+        return ratio < 1 and (ratio > 0 or not self.uses_ratio)
 
     def probes(self) -> tuple[Scorer, ...]:
         return (QueryEnergy(window_size=self.window_size),)

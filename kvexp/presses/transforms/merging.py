@@ -20,6 +20,7 @@ EVICTED_AT_ONCE = 1024  # keeps memory linear in the context
 class Merging(Transform):
     """After https://arxiv.org/abs/2210.09461 and https://arxiv.org/abs/2406.13035."""
 
+    reads_evicted = follows_eviction = True
     similarity_threshold: Share = 0.0
     merge_fraction: float = Field(1.0, gt=0, le=1)
 

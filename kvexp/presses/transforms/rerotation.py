@@ -17,6 +17,7 @@ class KeyRerotation(Transform):
     the same thing, and it stays right for sliding layers and for heads of unequal length.
     """
 
+    follows_eviction = True
     rerotate_keys: bool = True
 
     def apply(self, cache: Cache, prefilled: Prefilled, budget: Budget) -> Cache:

@@ -23,6 +23,7 @@ from kvexp.presses.transforms.base import Transform
 class RestoreKV(Transform, Checkpointed):
     """https://arxiv.org/abs/2608.01247"""
 
+    reads_evicted = follows_eviction = True
     kvzip_plus_normalization: bool = False  # each scorer has its own checkpoint
 
     def files(self, architecture: Architecture) -> Sequence[str]:

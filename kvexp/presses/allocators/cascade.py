@@ -7,13 +7,13 @@ from pydantic import Field, model_validator
 
 from kvexp.errors import KvexpError
 from kvexp.presses.allocators.base import Allocation, Allocator
-from kvexp.presses.budget import Budget
+from kvexp.presses.budget import Budget, n_kept
 from kvexp.presses.component import Share
 from kvexp.presses.scorers.base import Scorer, refuse_replay
 from kvexp.presses.scores import Scores
 
 
-class Composed(Allocator):
+class Cascade(Allocator):
     then: tuple[Scorer, ...] = Field(min_length=1)  # after the press's own scorer
     compression_ratios: tuple[Share, ...] | None = None  # one for each stage; None: equal ones that make the ratio
 
@@ -34,9 +34,20 @@ class Composed(Allocator):
     def rescorers(self, scorer: Scorer) -> tuple[Scorer, ...]:
         return self.then
 
+    def counts(self, n_tokens: int, budget: Budget) -> list[int]:
+        """After each cut. Without ratios of their own the cuts are equal, and end at the standard budget."""
+        if self.compression_ratios is None:
+            n_stages = len(self.then) + 1
+            early = [1 - budget.exact(1) ** (stage / n_stages) for stage in range(1, n_stages)]
+            return [*(n_kept(n_tokens, ratio) for ratio in early), budget.kept(n_tokens)]
+        counts = [n_tokens]
+        for ratio in self.compression_ratios:
+            counts.append(budget.floored(Budget(ratio).exact(counts[-1])))
+        return counts[1:]
+
     def allocate(self, scores: Scores, budget: Budget) -> Allocation:
         n_layers, n_heads, n_tokens = scores.shape
-        first, *counts = budget.stages(n_tokens, len(self.then) + 1, self.compression_ratios)
+        first, *counts = self.counts(n_tokens, budget)
         tokens = torch.arange(n_tokens, device=scores.raw.device).expand(n_heads, -1)
         keep = scores.best(first)
         protected = torch.zeros_like(keep, dtype=torch.long)  # as the last stage sees them
