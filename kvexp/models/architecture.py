@@ -1,17 +1,18 @@
 """What kvexp needs to know of a model, read from its configuration before any weight is loaded."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from kvexp.errors import KvexpError
 
-# A family belongs here once `tests/models/test_families.py` shows that it gives the stock model's logits.
-FAMILIES = ("gemma2", "gemma3", "gemma3_text", "llama", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe")
-# These apply `sliding_window` to every layer, whatever `layer_types` says.
-_UNIFORM_WINDOW = ("mistral", "phi3", "qwen3_moe")
+# The families that `tests/models/test_families.py` holds against the stock model. Others rely on the load-time check.
+FAMILIES = (
+    *("gemma2", "gemma3", "gemma3_text", "granite", "granitemoehybrid", "llama", "ministral", "ministral3", "mistral"),
+    *("mistral3", "olmo3", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
+)
+_DELTA_NETS = ("qwen3_5_moe_text", "qwen3_5_text", "qwen3_next")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +22,7 @@ class LayerSpec:
     heads: int = 0  # KV heads
     group: int = 0  # query heads per KV head
     head_dim: int = 0
-    scale: float = math.nan  # of the logits; known once the model has loaded
+    scale: float = 0.0  # of the logits. Only a loaded model's architecture has it
     softcap: float | None = None
     source: int | None = None  # the layer whose pairs a shared one reads
     state: tuple[int, int] = (0, 0)  # a recurrent layer's elements: its convolution's inputs, and its float32 memory
@@ -40,6 +41,7 @@ class Architecture:
     width: int
     max_tokens: int
     long_after: int | None  # LongRoPE changes its frequencies for sequences longer than this
+    model_type: str = ""
 
     @cached_property
     def windows(self) -> tuple[int | None, ...]:
@@ -49,6 +51,10 @@ class Architecture:
     def compressible(self) -> tuple[int, ...]:
         """The layers that presses act on. The others stay whole, outside the budget."""
         return tuple(number for number, layer in enumerate(self.layers) if layer.kind == "full")
+
+    @property
+    def is_listed(self) -> bool:
+        return self.model_type in FAMILIES
 
     @cached_property
     def _typical(self) -> LayerSpec:
@@ -84,51 +90,75 @@ class Architecture:
         return self.long_after is not None and n_tokens > self.long_after
 
 
-def check_family(name: str, model_type: str | None) -> None:
-    if model_type not in FAMILIES:
-        raise KvexpError(
-            f"model {name} has the architecture '{model_type}', which kvexp does not handle. "
-            f"It handles {', '.join(FAMILIES)}"
-        )
+def refusal(name: str, model_type: str | None, reason: str) -> KvexpError:
+    return KvexpError(f"model {name} has the architecture '{model_type}', which kvexp does not handle: {reason}")
 
 
 def describe(name: str, full_config: Any) -> Architecture:
-    check_family(name, full_config.model_type)
+    """`seam.observe` holds this against what the network does, once it has loaded."""
     config = full_config.get_text_config()
-    rope = config.rope_parameters.get("full_attention") or config.rope_parameters
-    if rope.get("rope_type") == "dynamic":
-        raise KvexpError(f"model {name} uses dynamic RoPE, under which a row's result would depend on its batch")
-    if getattr(config, "use_bidirectional_attention", False):
-        raise KvexpError(f"model {name} attends in both directions, so it has no KV cache")
+    refuse = partial(refusal, name, full_config.model_type)
+    if config.is_encoder_decoder or getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+        raise refuse("it attends in both directions")
+    if getattr(config, "kv_lora_rank", None):
+        raise refuse("its attention is latent, so it caches no pairs for each head")
+    for field in ("num_hidden_layers", "num_attention_heads", "hidden_size", "max_position_embeddings"):
+        if not isinstance(getattr(config, field, None), int):
+            raise refuse(f"its configuration has no {field}")
 
+    ropes = getattr(config, "rope_parameters", None) or {}
+    rope = ropes.get("full_attention") or ropes
+    kinds = {each.get("rope_type") for each in (ropes, *ropes.values()) if isinstance(each, dict)}
+    if "dynamic" in kinds:
+        raise refuse("it uses dynamic RoPE, under which a row's result would depend on its batch")
+    if "longrope" in kinds and (rope is not ropes or full_config.model_type not in FAMILIES):
+        raise refuse("no short check can show how it applies LongRoPE")
     max_tokens = config.max_position_embeddings
     original = rope.get("original_max_position_embeddings")
     if rope.get("rope_type") == "yarn" and original and rope.get("factor"):
         max_tokens = max(max_tokens, int(original * rope["factor"]))
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    layers = tuple(
-        LayerSpec(
-            kind="full" if window is None else "sliding",
-            window=window,
-            heads=config.num_key_value_heads,
-            group=config.num_attention_heads // config.num_key_value_heads,
-            head_dim=head_dim,
-            scale=getattr(config, "query_pre_attn_scalar", head_dim) ** -0.5,
-            # Gemma 3 has the field too, but its attention ignores it.
-            softcap=config.attn_logit_softcapping if config.model_type == "gemma2" else None,
-        )
-        for window in _windows(config, max_tokens)
-    )
-    long_after = original if rope.get("rope_type") == "longrope" else None
+
+    layers = tuple(_layers(config, max_tokens, refuse))
+    if all(layer.kind == "recurrent" for layer in layers):
+        raise refuse("it has no attention layers")
+    if len({layer for layer in layers if layer.kind == "full"}) > 1:
+        raise refuse("its full-attention layers differ in shape")
     return Architecture(
-        name=name, layers=layers, width=config.hidden_size, max_tokens=max_tokens, long_after=long_after
+        name=name,
+        layers=layers,
+        width=config.hidden_size,
+        max_tokens=max_tokens,
+        long_after=original if "longrope" in kinds else None,
+        model_type=full_config.model_type,
     )
 
 
-def _windows(config: Any, max_tokens: int) -> tuple[int | None, ...]:
-    window = getattr(config, "sliding_window", None)
-    if window is None or window >= max_tokens or config.model_type == "llama":
-        return (None,) * config.num_hidden_layers
-    if config.model_type in _UNIFORM_WINDOW:
-        return (window,) * config.num_hidden_layers
-    return tuple(window if kind == "sliding_attention" else None for kind in config.layer_types)
+def _layers(config: Any, max_tokens: int, refuse: Callable[[str], KvexpError]) -> Iterator[LayerSpec]:
+    slides = getattr(config, "sliding_window", None) and config.model_type != "llama"  # Llama ignores the field
+    usual = "chunked" if getattr(config, "attention_chunk_size", None) else "sliding" if slides else "full"
+    types = getattr(config, "layer_types", None) or [f"{usual}_attention"] * config.num_hidden_layers
+    n_own = len(types) - getattr(config, "num_kv_shared_layers", 0)
+    for number, layer_type in enumerate(types):
+        own = config.per_layer_config[number] if config.is_heterogeneous else config
+        if layer_type == "linear_attention" and config.model_type in _DELTA_NETS:
+            values = own.linear_num_value_heads * own.linear_value_head_dim
+            channels = 2 * own.linear_num_key_heads * own.linear_key_head_dim + values
+            state = channels * (own.linear_conv_kernel_dim - 1), values * own.linear_key_head_dim
+            yield LayerSpec(kind="recurrent", state=state)
+            continue
+        if layer_type not in ("full_attention", "sliding_attention"):
+            raise refuse(f"layer {number} is of the type {layer_type}")
+        window = own.sliding_window if layer_type == "sliding_attention" else None
+        window = window if window is not None and window < max_tokens else None
+        source = max(n for n in range(n_own) if types[n] == layer_type) if number >= n_own else None
+        heads = getattr(own, "num_key_value_heads", None) or own.num_attention_heads
+        yield LayerSpec(
+            kind="shared" if source is not None else "full" if window is None else "sliding",
+            window=window,
+            heads=heads,
+            group=own.num_attention_heads // heads,
+            head_dim=getattr(own, "head_dim", None) or own.hidden_size // own.num_attention_heads,
+            # Gemma 3 has the field too, but its attention ignores it.
+            softcap=None if config.model_type == "gemma3_text" else getattr(own, "attn_logit_softcapping", None),
+            source=source,
+        )

@@ -1,22 +1,23 @@
-"""The seam to transformers: the stock network runs, and kvexp supplies its attention and owns the cache."""
+"""A loaded model: the stock network runs, and kvexp supplies its attention and owns the cache."""
 
 import copy
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from kvexp.models import seam
 from kvexp.models.architecture import Architecture
 from kvexp.models.linear import pack_linears, reuse_freed_memory
+from kvexp.models.probe import observe
 from kvexp.models.rope import Rope
+from kvexp.models.seam import States
 
 
 class QKV(NamedTuple):
-    """One layer's attention inputs, after QK-norm and RoPE."""
+    """One layer's attention inputs, after QK-norm and RoPE. A shared layer's pairs are its source's."""
 
     number: int
     queries: Tensor  # [sequence, head, group, token, channel]
@@ -33,68 +34,55 @@ class QKV(NamedTuple):
 Attention = Callable[[QKV], Tensor | None]
 
 
-@dataclass
-class _Pass:
-    attention: Attention
-    hidden: Any = None
-
-
-class _EndOfPass(Exception):
-    pass
-
-
-def _note_hidden(module: nn.Module, args: tuple, kwargs: dict) -> None:
-    kwargs["kvexp"].hidden = kwargs["hidden_states"]
-
-
-def _seam(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, kvexp: _Pass, **_: Any) -> Any:
-    queries = query.unflatten(1, (key.shape[1], -1))
-    output = kvexp.attention(QKV(module.layer_idx, queries, key, value, kvexp.hidden))
-    if output is None:
-        raise _EndOfPass
-    return output.flatten(1, 2).transpose(1, 2), None
-
-
 class Model:
     """Takes over a transformers causal language model, which is of no use on its own afterwards."""
 
-    def __init__(self, network: Any, architecture: Architecture) -> None:
-        from transformers import AttentionInterface
-
-        AttentionInterface.register("kvexp", _seam)
-        self.architecture = architecture
+    def __init__(self, network: Any, architecture: Architecture, end_tokens: Iterable[int] = ()) -> None:
         self.network = network.eval().requires_grad_(False)
         self.decoder = network.get_decoder()
-        self.decoder.config._attn_implementation = "kvexp"
-        embeddings = self.decoder.embed_tokens.weight
+        embeddings = self.decoder.get_input_embeddings().weight
         self.device, self.dtype = embeddings.device, embeddings.dtype
         ends = network.generation_config.eos_token_id
-        self.end_tokens = frozenset([] if ends is None else [ends] if isinstance(ends, int) else ends)
+        self.end_tokens = frozenset([] if ends is None else [ends] if isinstance(ends, int) else ends) | {*end_tokens}
         self.forward_passes = 0
-        self._long = False
         self._loaded: dict[Any, Any] = {}
-        self._ropes = self._read_ropes()
-        for layer in self.decoder.layers:
-            layer.self_attn.register_forward_pre_hook(_note_hidden, with_kwargs=True)
+        self._frequencies = self._long_frequencies = None
+        if architecture.long_after is not None:
+            self._frequencies, self._long_frequencies = seam.freeze_long_rope(self.decoder, architecture.long_after)
+        seam.attach(network, [number for number, layer in enumerate(architecture.layers) if layer.kind == "recurrent"])
+        self.architecture, self._modules, self._ropes = observe(self.decoder, architecture)
+        for number in self._modules:
+            seam.note_inputs(self.attention_module(number))
         pack_linears(network)
         if self.device.type == "cpu":
             reuse_freed_memory()
 
-    def run(self, inputs: Tensor, positions: Tensor, attention: Attention, *, long: bool = False) -> Tensor | None:
+    def run(
+        self,
+        inputs: Tensor,
+        positions: Tensor,
+        attention: Attention,
+        states: States | None = None,
+        *,
+        long: bool = False,
+    ) -> Tensor | None:
         """Final hidden states for token ids `[sequence, token]` or embeddings `[sequence, token, width]`."""
+
+        def attend(call: seam.Call) -> Tensor | None:
+            heads, sinks = (call.key.shape[1], -1), call.options.get("s_aux")
+            sinks = None if sinks is None else sinks.float().view(heads)
+            output = attention(
+                QKV(call.number, call.query.unflatten(1, heads), call.key, call.value, call.hidden, sinks)
+            )
+            return None if output is None else output.flatten(1, 2)
+
         self.forward_passes += 1
-        if self.architecture.long_after is not None:
-            self.decoder.rotary_emb.inv_freq = self.rope(long or self._long).frequencies
-        given = {"inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs}
-        with suppress(_EndOfPass):
-            return self.decoder(**given, position_ids=positions, use_cache=False, kvexp=_Pass(attention))[0]
-        return None
+        if self._frequencies is not None:
+            seam.set_frequencies(self.decoder, self.for_length(2**62 * long)._frequencies)
+        return seam.run(self.decoder, inputs, positions, attend, states)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.network.lm_head(hidden)
-        # The multimodal Gemma 3 keeps the field in its text configuration, and does not apply it.
-        cap = getattr(self.network.config, "final_logit_softcapping", None)
-        return (logits if cap is None else torch.tanh(logits / cap) * cap).float()
+        return seam.logits(self.network, hidden).float()
 
     def synchronize(self) -> None:
         """Wait for the device, before reading a clock."""
@@ -102,30 +90,40 @@ class Model:
             torch.accelerator.synchronize(self.device)
 
     def rope(self, long: bool = False) -> Rope:
-        """The rotation of the compressible layers."""
-        return self._ropes[long or self._long]
+        return self.for_length(2**62 * long).rotation(self.architecture.compressible[0])
 
     def rotation(self, number: int) -> Rope:
         """Of a compressible layer."""
-        return self._ropes[self._long]
+        return self._ropes[number]
 
     def for_length(self, n_tokens: int) -> "Model":
         """The model to run a sequence of this length on, from its prefill to its last token."""
-        if not self.architecture.is_long(n_tokens) or self._long:
+        frequencies = self._long_frequencies
+        if frequencies is None or not self.architecture.is_long(n_tokens):
             return self
 
         def twin() -> Model:
             long = copy.copy(self)
-            long._long, long._loaded = True, {}
+            long._frequencies, long._long_frequencies, long._loaded = frequencies, None, {}
+            long._ropes = {number: replace(rope, frequencies=frequencies) for number, rope in self._ropes.items()}
             return long
 
-        return self.loaded("long", twin)
+        return self.loaded("LongRoPE", twin)
+
+    def attention_module(self, number: int) -> Any:
+        return self.decoder.get_submodule(self._modules[number])
 
     def output_weight(self, number: int) -> Tensor:
         """`[head, group, width, channel]`: the block of the output projection that each query head feeds."""
-        shape = self.architecture
-        weight = self.decoder.layers[number].self_attn.o_proj.weight
-        return weight.unflatten(1, (shape.heads, shape.group, shape.head_dim)).permute(1, 2, 0, 3)
+        layer, projection = self.architecture.layers[number], seam.output_projection(self.attention_module(number))
+        if isinstance(projection, nn.Linear) and type(projection).__module__.startswith(("torch.nn.", "kvexp.")):
+            weight = projection.weight
+        else:  # quantised or adapted: its `weight` is not what it multiplies by
+            size = layer.heads * layer.group * layer.head_dim
+            device = next(projection.parameters(), self).device
+            outputs = projection(torch.eye(size + 1, size, device=device, dtype=self.dtype))
+            weight = (outputs[:-1] - outputs[-1]).T  # the last row is the bias
+        return weight.unflatten(1, (layer.heads, layer.group, layer.head_dim)).permute(1, 2, 0, 3)
 
     def loaded(self, key: Any, load: Callable[[], Any]) -> Any:
         """`load()`, once for the life of this model: for a press's checkpoint, or values derived from weights."""
@@ -135,24 +133,7 @@ class Model:
 
     def fork(self) -> "Model":
         """A model with modules of its own over the same weights, which an adapter can alter without harm."""
-        packed = (module.packed for module in self.network.modules() if hasattr(module, "packed"))
-        shared = {id(tensor): tensor for tensor in chain(self.network.parameters(), self.network.buffers(), packed)}
         twin = copy.copy(self)
-        twin.network = copy.deepcopy(self.network, shared)
+        twin.network, twin._loaded = seam.fork(self.network), {}
         twin.decoder = twin.network.get_decoder()
         return twin
-
-    def _read_ropes(self) -> list[Rope]:
-        rotary = self.decoder.rotary_emb
-        prefix = "full_attention_" if hasattr(rotary, "full_attention_inv_freq") else ""
-        if not self.architecture.compressible and isinstance(rotary.rope_type, dict):
-            prefix = "sliding_attention_"
-        gain = float(getattr(rotary, f"{prefix}attention_scaling"))
-        ropes = [Rope(getattr(rotary, f"{prefix}inv_freq").float().clone(), gain)]
-        if self.architecture.long_after is not None:
-            # Stock LongRoPE chooses by the largest position in a pass, which would tie a row to its batch.
-            beyond = torch.tensor([[self.architecture.long_after]], device=self.device)
-            rotary(beyond.to(self.dtype), beyond)
-            ropes.append(Rope(rotary.inv_freq.float().clone(), gain))
-            rotary.rope_type = "default"
-        return ropes

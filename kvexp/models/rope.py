@@ -5,11 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kvexp.errors import KvexpError
+
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    frequencies: Tensor  # [rotary channels / 2]; later channels are not rotated
+    frequencies: Tensor  # [rotary channels / 2]; later channels are not rotated, and in some layers none is
     gain: float  # YaRN and LongRoPE multiply cos and sin by this
+    interleaved: bool = False  # neighbouring channels turn together, rather than those half the rotary size apart
 
     def apply(self, x: Tensor, positions: Tensor) -> Tensor:
         """`x` is `[..., token, channel]`; `positions` broadcasts against `[..., token]`. Returns float32."""
@@ -27,14 +30,24 @@ class Rope:
         device = self.frequencies.device
         angles = torch.arange(start, start + count, device=device)[:, None] * self.frequencies
         identity = torch.eye(head_dim, device=device)
-        return _mix(identity, angles.cos().mean(0) * self.gain, angles.sin().mean(0) * self.gain).T
+        return self._mix(identity, angles.cos().mean(0) * self.gain, angles.sin().mean(0) * self.gain).T
 
     def _turn(self, x: Tensor, positions: Tensor, gain: float) -> Tensor:
         angles = positions[..., None] * self.frequencies.to(x.device)
-        return _mix(x.float(), angles.cos() * gain, angles.sin() * gain)
+        return self._mix(x.float(), angles.cos() * gain, angles.sin() * gain)
+
+    def _mix(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        half = cos.shape[-1]
+        turned, rest = x[..., : 2 * half], x[..., 2 * half :]
+        first, second = (
+            (turned[..., ::2], turned[..., 1::2]) if self.interleaved else (x[..., :half], turned[..., half:])
+        )
+        pair = [first * cos - second * sin, second * cos + first * sin]
+        return torch.cat([torch.stack(pair, -1).flatten(-2), rest] if self.interleaved else [*pair, rest], -1)
 
 
-def _mix(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    half = cos.shape[-1]
-    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+class UnknownRope(Rope):
+    """For a layer whose keys depend on their position in some other way. Most presses never ask."""
+
+    def _mix(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        raise KvexpError("the press moves keys or queries between positions, and this model's are not placed by RoPE")

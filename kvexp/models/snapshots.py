@@ -4,16 +4,16 @@ import hashlib
 import re
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from kvexp.errors import KvexpError
 
-# Reading every weight would take longer than resuming a grid, so larger files are known by size and time.
-HASHED_BYTES = 256 * 2**20
+HASHED_BYTES = 256 * 2**20  # the hash of a larger folder is remembered, since reading it takes longer than a resume
+SETTLED_SECONDS = 2  # a file system's clock may be this coarse, and show a later write under the same time
 HUB_SECONDS = 10  # a firewall may drop a request rather than refuse it
 
 
@@ -43,15 +43,33 @@ def fetch(name: str, patterns: Sequence[str], *, what: str, revision: str | None
     """The files matching `patterns` in the folder or Hub repository `name`. `what` names them in errors."""
     folder = Path(name).expanduser()
     if folder.is_dir():
-        return Snapshot(folder.resolve(), _digest(folder, patterns), (str(folder.resolve()), tuple(patterns), what))
+        folder = folder.resolve()
+        try:
+            return Snapshot(folder, _digest(folder, patterns), (str(folder), tuple(patterns), what))
+        except OSError as error:
+            raise KvexpError(f"{what}: cannot read {error.filename} ({error.strerror})") from error
     if name.startswith((".", "/", "~")) or folder.exists():
         raise KvexpError(f"{what}: {name} is not a folder")
     try:
         folder = _download(name, patterns, revision)
     except Exception as error:  # the client lets its HTTP library's errors through, besides its own
-        reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
-        raise KvexpError(f"{what}: {name} is neither a folder nor a reachable Hub repository ({reason})") from error
+        raise _explained(error, f"{what}: {name}", name, revision) from error
     return Snapshot(folder, folder.name, (name, tuple(patterns), what))
+
+
+def _explained(error: Exception, subject: str, name: str, revision: str | None) -> KvexpError:
+    from huggingface_hub import errors
+
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    for cause in (error, error.__cause__):
+        if isinstance(cause, errors.GatedRepoError):
+            return KvexpError(f"{subject} is gated. Accept its terms at https://huggingface.co/{name}, then {log_in}")
+        if isinstance(cause, errors.RepositoryNotFoundError):
+            return NotPublished(f"{subject} is neither a folder nor on the Hub. If it is private, {log_in}")
+        if isinstance(cause, errors.RevisionNotFoundError):
+            return KvexpError(f"{subject} has no revision {revision}")
+    reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+    return KvexpError(f"{subject} is neither a folder nor a reachable Hub repository ({reason})")
 
 
 def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
@@ -78,16 +96,46 @@ def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
         raise
     except Exception:
         with suppress(OSError):
-            return Path(snapshot_download(name, **wanted, local_files_only=True))
+            cached = Path(snapshot_download(name, **wanted, local_files_only=True))
+            if _matching(cached, patterns):  # a refused download leaves an empty folder
+                return cached
         raise
 
 
+def _matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    found = {path for pattern in patterns for path in folder.glob(pattern)}
+    return sorted(path for path in found if path.is_file() and not path.name.startswith("."))
+
+
 def _digest(folder: Path, patterns: Sequence[str]) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(folder.rglob("*")):
-        name = path.relative_to(folder).as_posix()
-        if path.is_file() and not name.startswith(".") and any(fnmatch(name, pattern) for pattern in patterns):
-            status = path.stat()
-            digest.update(f"{name} {status.st_size}".encode())
-            digest.update(path.read_bytes() if status.st_size <= HASHED_BYTES else str(status.st_mtime_ns).encode())
-    return digest.hexdigest()
+    """Of the files' names and every byte."""
+    from huggingface_hub import cached_assets_path
+
+    paths = _matching(folder, patterns)
+    statuses = [path.stat() for path in paths]
+    memo = None
+    is_large = sum(status.st_size for status in statuses) > HASHED_BYTES
+    if is_large and all(abs(time.time() - status.st_ctime) >= SETTLED_SECONDS for status in statuses):
+        # Copies and archives preserve the time of modification. Nothing preserves the time of the last change.
+        marks = [(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
+        with suppress(OSError):
+            memo = cached_assets_path("kvexp", subfolder="hashes") / _hash(repr((paths, marks)))
+            if len(known := memo.read_text()) == 64:
+                return known
+    with ThreadPoolExecutor(8) as pool:
+        digest = _hash(
+            repr([*zip((p.relative_to(folder).as_posix() for p in paths), pool.map(_read, paths), strict=True)])
+        )
+    if memo is not None:
+        with suppress(OSError):
+            memo.write_text(digest)
+    return digest
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _read(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

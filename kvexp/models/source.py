@@ -1,5 +1,6 @@
-"""Find a model, and load its configuration, tokenizer and weights. No remote code ever runs."""
+"""Where a model comes from: a folder, the Hub, or a network that the caller has loaded."""
 
+import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,12 +12,16 @@ import torch
 
 from kvexp.config import ModelSettings
 from kvexp.errors import KvexpError
-from kvexp.models.architecture import check_family, describe
+from kvexp.models import files, seam
+from kvexp.models.architecture import describe
 from kvexp.models.model import Model
 from kvexp.models.prompts import Prompter
 from kvexp.models.snapshots import fetch
 
-SMALL_FILES = ("*config.json", "tokenizer*", "vocab.json", "merges.txt", "*tokens*.json", "chat_template.*")
+SMALL_FILES = (
+    *("*config.json", "tokenizer*", "vocab.json", "merges.txt", "*tokens*.json"),
+    *("chat_template.*", "additional_chat_templates/*"),
+)
 WEIGHT_FILES = ("*.safetensors", "*.bin", "*.index.json")
 # On the Hub, in order of preference. Some repositories hold the same weights several times over.
 HUB_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
@@ -26,40 +31,65 @@ def local_accelerator() -> str:
     return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 
 
-@contextmanager
-def _no_progress_bars() -> Iterator[None]:
-    """Only for a while: the switch also hides the Hub's bars, which the next model's download needs."""
-    from transformers.utils import logging
-
-    shown = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if shown:
-            logging.enable_progress_bar()
-
-
 class Source:
     """A model that has been found and checked. Its tokenizer and weights load when first asked for."""
 
-    def __init__(self, settings: ModelSettings, accelerator: str) -> None:
-        """`accelerator` is the best device where the model will run. `self.settings` leaves nothing to choose."""
+    def __init__(self, settings: ModelSettings, accelerator: str, hashed: bool = True) -> None:
+        """`accelerator` is the best device where the model will run. `self.settings` leaves nothing to choose.
+
+        Unless `hashed`, a folder's weights are not read for its revision, which then must not key any result.
+        """
         self.settings = settings
         self.is_folder = Path(settings.name).expanduser().is_dir()
-        patterns = SMALL_FILES + WEIGHT_FILES if self.is_folder else SMALL_FILES
-        self.snapshot = fetch(settings.name, patterns, what="model", revision=settings.revision)
         with self._reading("configuration"):
-            from transformers import AutoConfig
-
-            stored = json.loads((self.snapshot.folder / "config.json").read_bytes())
-            check_family(settings.name, stored.get("model_type"))
-            self.config = AutoConfig.for_model(**stored | settings.config)
-        self.architecture = describe(settings.name, self.config)
+            patterns = SMALL_FILES + self._weight_files() if self.is_folder and hashed else SMALL_FILES
+            self.snapshot = fetch(settings.name, patterns, what="model", revision=settings.revision)
+            self.config = files.read_config(self.snapshot.folder, settings)
+            self.architecture = describe(settings.name, self.config)
         self.settings = self._resolved(accelerator)
+
+    @staticmethod
+    def of(network: Any, tokenizer: Any, settings: ModelSettings | None = None) -> "Source":
+        return _Borrowed(network, tokenizer, settings)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "prompter"}
+
+    @cached_property
+    def prompter(self) -> Prompter:
+        with self._reading("tokenizer"):
+            return Prompter(files.read_tokenizer(self.snapshot.folder, self.config), self.architecture.max_tokens)
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        """Once loaded. It fetches nothing."""
+        with self._reading("configuration"):
+            return files.count_weights(self.config) * getattr(torch, self.settings.dtype).itemsize
+
+    def network(self) -> Any:
+        """The stock network, which nobody else holds."""
+        folder = self.snapshot.folder
+        for pattern in () if self.is_folder else HUB_WEIGHTS:
+            folder = fetch(self.settings.name, [pattern], what="model weights", revision=self.snapshot.digest).folder
+            if any(folder.glob(pattern)):
+                break
+        with self._reading("weights"):
+            return self._resident(files.read_weights(folder, self.config, self.settings))
+
+    def load(self, network: Any = None) -> Model:
+        """Without the check against the stock model, which `engine.check.load_checked` adds."""
+        return Model(self.network() if network is None else network, self.architecture, self.prompter.end_tokens)
+
+    def _resident(self, network: Any) -> Any:
+        if any(weight.is_meta for weight in network.parameters()):
+            raise KvexpError(f"model {self.settings.name} does not fit on its devices, and offloading is not supported")
+        return network
+
+    def _weight_files(self) -> tuple[str, ...]:
+        """Not those of every subfolder: a trainer's checkpoints lie there."""
+        indexes = Path(self.settings.name).expanduser().glob("*.index.json")
+        shards = {name for index in indexes for name in json.loads(index.read_bytes()).get("weight_map", {}).values()}
+        return WEIGHT_FILES + tuple(sorted(name for name in shards if "/" in name))
 
     def _resolved(self, accelerator: str) -> ModelSettings:
         device = accelerator if self.settings.device == "auto" else self.settings.device
@@ -67,53 +97,9 @@ class Source:
             raise KvexpError(f"model.device={device}: no such device is available")
         dtype = self.settings.dtype
         if dtype == "auto":
-            stored = self.config.dtype if device != "cpu" else None
+            stored = (self.config.dtype or self.config.get_text_config().dtype) if device != "cpu" else None
             dtype = str(stored or torch.float32).removeprefix("torch.")  # type: ignore[assignment]
         return self.settings.model_copy(update={"device": device, "dtype": dtype, "revision": self.snapshot.digest})
-
-    @cached_property
-    def prompter(self) -> Prompter:
-        import transformers
-
-        folder = self.snapshot.folder
-        with self._reading("tokenizer"):
-            # AutoTokenizer rebuilds the rules from a class name, and some releases then split text otherwise than
-            # the published file does: SmolLM2 loses its rule for digits.
-            if (folder / "tokenizer.json").exists():
-                tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-            else:
-                tokenizer = transformers.AutoTokenizer.from_pretrained(
-                    folder, config=self.config, trust_remote_code=False
-                )
-        return Prompter(tokenizer, self.architecture.max_tokens)
-
-    def load(self) -> Model:
-        from transformers import AutoModelForCausalLM
-
-        settings, folder = self.settings, self._with_weights()
-        with _no_progress_bars(), self._reading("weights"):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                folder,
-                config=self.config,
-                dtype=getattr(torch, settings.dtype),
-                device_map=settings.device_map or settings.device,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
-        network, report = loaded
-        if report["missing_keys"]:  # transformers would fill them at random
-            raise KvexpError(f"model {settings.name} lacks weights, such as {min(report['missing_keys'])}")
-        if any(weight.is_meta for weight in network.parameters()):
-            raise KvexpError(f"model {settings.name} does not fit on its devices, and offloading is not supported")
-        return Model(network, self.architecture)
-
-    def _with_weights(self) -> Path:
-        folder = self.snapshot.folder
-        for pattern in () if self.is_folder else HUB_WEIGHTS:
-            folder = fetch(self.settings.name, [pattern], what="model weights", revision=self.snapshot.digest).folder
-            if any(folder.glob(pattern)):
-                break
-        return folder
 
     @contextmanager
     def _reading(self, part: str) -> Iterator[None]:
@@ -123,3 +109,35 @@ class Source:
             raise
         except Exception as error:  # transformers, tokenizers and safetensors share no base class
             raise KvexpError(f"cannot load the {part} of model {self.settings.name}: {error}") from error
+
+
+class _Borrowed(Source):
+    """The caller's network and tokenizer stay as they are: kvexp works on a fork over the same weights."""
+
+    def __init__(self, network: Any, tokenizer: Any, settings: ModelSettings | None) -> None:
+        from transformers import PreTrainedModel, PreTrainedTokenizerFast
+
+        if hasattr(network, "get_base_model") and not network.active_peft_config.is_prompt_learning:
+            network = network.get_base_model()  # peft has put its adapters inside
+        if not isinstance(network, PreTrainedModel) or network.get_output_embeddings() is None:
+            raise KvexpError(
+                f"the network must be a causal language model of transformers, not {type(network).__name__}"
+            )
+        own = getattr(tokenizer, "tokenizer", tokenizer)  # a processor's
+        if not isinstance(own, PreTrainedTokenizerFast):
+            raise KvexpError(f"a loaded network needs its fast tokenizer beside it, not {type(own).__name__}")
+        name = network.config.name_or_path or type(network).__name__
+        settings = settings or ModelSettings(name=name)
+        for key in ("revision", "dtype", "device", "device_map", "config"):
+            if getattr(settings, key) != ModelSettings.model_fields[key].default:
+                raise KvexpError(f"{key} cannot be changed in a network that is loaded already")
+        loaded = {"name": name, "device": str(network.device), "dtype": str(network.dtype).removeprefix("torch.")}
+        self.settings = settings.model_copy(update=loaded)
+        self.config, self._network = network.config, self._resident(network)
+        self.architecture = describe(name, network.config)
+        own = copy.deepcopy(own)  # encoding changes a tokenizer's switches
+        own.chat_template = own.chat_template or tokenizer.chat_template
+        self.prompter = Prompter(own, self.architecture.max_tokens)
+
+    def network(self) -> Any:
+        return seam.fork(self._network)

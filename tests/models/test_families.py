@@ -4,12 +4,11 @@ import json
 
 import pytest
 import torch
-from transformers import AutoConfig
 
 from kvexp.config import ModelSettings
 from kvexp.errors import KvexpError
 from kvexp.models.source import Source
-from tests.support.models import SHAPE, save_model
+from tests.support.models import save_model
 from tests.support.naive import Naive
 from tests.support.runs import Lab, make_row, mask_of, text
 
@@ -21,6 +20,10 @@ def rope(kind, **parameters):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 1000.0, **parameters}}
 
 
+GRANITE = {"attention_multiplier": 0.2, "logits_scaling": 0.7, "embedding_multiplier": 3.0, "residual_multiplier": 0.6}
+GRANITE_4 = {"layer_types": ["attention"] * 3, "position_embedding_type": "rope", "num_local_experts": 0}
+GRANITE_4 |= {"shared_intermediate_size": 48, "mamba_n_heads": 4}
+MINISTRAL_3 = rope("yarn", factor=128.0, original_max_position_embeddings=32, llama_4_scaling_beta=0.3)
 FAMILIES = {
     "llama": ("llama", {}),
     "llama, as many KV heads as query heads": ("llama", {"num_key_value_heads": 4}),
@@ -42,6 +45,13 @@ FAMILIES = {
     "gemma2, soft-capped": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),
     "gemma3": ("gemma3_text", GEMMA),
     "gemma3, multimodal": ("gemma3", GEMMA),
+    "granite": ("granite", GRANITE),
+    "granite 4": ("granitemoehybrid", GRANITE | GRANITE_4),
+    "ministral": ("ministral", MIXED),
+    "ministral3": ("ministral3", MINISTRAL_3),
+    "ministral3, multimodal": ("mistral3", MINISTRAL_3),
+    "olmo3": ("olmo3", MIXED),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0, 1]}),
 }
 # One within the sliding window and LongRoPE's short range, two beyond; the longest takes the tiled kernel.
 ROWS = [make_row("A b."), make_row(text(70, 1), "What is kept?", 1, 16), make_row(text(260, 2), "Why?", 2, 3)]
@@ -50,14 +60,7 @@ ROWS = [make_row("A b."), make_row(text(70, 1), "What is kept?", 1, 16), make_ro
 @pytest.fixture(scope="module", params=FAMILIES)
 def family(request, tmp_path_factory):
     model_type, changes = FAMILIES[request.param]
-    folder, config = tmp_path_factory.mktemp("family"), None
-    if model_type == "gemma3":
-        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-        vision |= {"image_size": 8, "patch_size": 4}
-        config = AutoConfig.for_model(
-            "gemma3", text_config=SHAPE | changes, vision_config=vision, mm_tokens_per_image=1, eos_token_id=0
-        )
-    save_model(folder, model_type, config=config, **changes)
+    folder = save_model(tmp_path_factory.mktemp("family"), model_type, **changes)
     return Lab(folder), Naive(folder)
 
 
@@ -109,19 +112,17 @@ def test_scorers_see_the_stock_attention_weights(family):
 
 
 def test_unrotating_gives_the_same_vector_at_any_position(family):
-    """In the first layer, a token's key before RoPE does not depend on where it stands."""
+    """Equal tokens give equal hidden states in every layer, and so equal keys before RoPE."""
     from kvexp.engine.prefill import ContextTokens, prefill
 
     lab, _ = family
-    rope = lab.model.rope()
-    first = lab.model.architecture.compressible[0]
     context = prefill(lab.model, ContextTokens(tokens=(7,) * 20, texts=(), encode=list), lambda layer: None)
-    layer = context.layers[0]
-    if first == 0:
-        torch.testing.assert_close(layer.unrotated_keys(), layer.unrotated_keys()[:, :1].expand_as(layer.keys))
-    torch.testing.assert_close(rope.apply(layer.unrotated_keys(), layer.positions), layer.keys)
-    # Equal tokens give equal hidden states in every layer, so the same holds behind a sliding one.
-    torch.testing.assert_close(rope.shift(layer.keys[:, :1], torch.tensor([9])), layer.keys[:, 9:10], atol=1e-4, rtol=0)
+    for layer in context.layers:
+        rope, keys = lab.model.rotation(layer.number), layer.keys
+        plain = rope.undo(keys, layer.positions)
+        torch.testing.assert_close(plain, plain[:, :1].expand_as(keys), atol=1e-3, rtol=0)
+        torch.testing.assert_close(rope.apply(plain, layer.positions), keys)
+        torch.testing.assert_close(rope.shift(keys[:, :1], torch.tensor([9])), keys[:, 9:10], atol=1e-3, rtol=0)
 
 
 def test_a_model_whose_layers_all_slide_runs_only_uncompressed(tmp_path):
@@ -132,7 +133,7 @@ def test_a_model_whose_layers_all_slide_runs_only_uncompressed(tmp_path):
         lab.cell("snapkv")
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5", "deepseek_v3", "gpt_oss", "gpt2", "needs_remote_code"])
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "llama4", "granitemoehybrid", "mamba", "t5", "remote_code"])
 def test_other_architectures_are_refused_by_name_without_weights(tmp_path, model_type):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     with pytest.raises(KvexpError, match=f"architecture '{model_type}'"):

@@ -1,14 +1,19 @@
 """Tiny random models, saved in the published layout, with a tokenizer that needs no download."""
 
 import zlib
+from copy import deepcopy
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 SPECIAL = ["<|end|>", "<|user|>", "<|assistant|>"]
-TEMPLATE = "<|user|>\n{{ messages[0].content }}<|end|>{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'system' %}System: {{ m.content }}\n"
+    "{% else %}<|{{ m.role }}|>\n{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>\n{% if enable_thinking %}<think>{% endif %}{% endif %}"
+)
 SHAPE = {
     "vocab_size": 256 + len(SPECIAL),
     "hidden_size": 32,
@@ -22,6 +27,12 @@ SHAPE = {
     "bos_token_id": None,
     "pad_token_id": None,
     "initializer_range": 0.25,  # large enough that attention is far from uniform
+}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+_VISION |= {"image_size": 8, "patch_size": 4}
+MULTIMODAL = {
+    "gemma3": ("gemma3_text", {"vision_config": _VISION, "mm_tokens_per_image": 1, "eos_token_id": 0}),
+    "mistral3": ("ministral3", {"vision_config": _VISION | {"model_type": "pixtral"}}),
 }
 
 
@@ -42,8 +53,19 @@ def drawn(seed, name, shape, scale=1.0):
     return torch.from_numpy(state.standard_normal(tuple(shape)) * scale).float()
 
 
+def tiny_config(model_type, **changes):
+    if model_type not in MULTIMODAL:
+        return AutoConfig.for_model(model_type, **SHAPE | changes)
+    text_type, others = MULTIMODAL[model_type]
+    return AutoConfig.for_model(model_type, text_config=SHAPE | changes | {"model_type": text_type}, **deepcopy(others))
+
+
+def auto_class(config):
+    return AutoModelForImageTextToText if config.model_type == "mistral3" else AutoModelForCausalLM
+
+
 def random_network(config, seed=0):
-    network = AutoModelForCausalLM.from_config(config).eval()
+    network = auto_class(config).from_config(config).eval()
     for name, weight in network.named_parameters():
         if "norm" in name or name.endswith("bias"):  # left at 1 and 0, forgetting them would go unseen
             weight.data += drawn(seed, name, weight.shape, 0.3)
@@ -54,6 +76,6 @@ def random_network(config, seed=0):
 
 def save_model(folder, model_type="llama", seed=0, config=None, characters="", **changes):
     changes["vocab_size"] = SHAPE["vocab_size"] + len(characters)
-    random_network(config or AutoConfig.for_model(model_type, **SHAPE | changes), seed).save_pretrained(folder)
+    random_network(config or tiny_config(model_type, **changes), seed).save_pretrained(folder)
     byte_tokenizer(characters).save_pretrained(folder)
     return folder

@@ -1,12 +1,15 @@
 """The independent answer: the stock model in eager mode, fed the whole sequence anew for every token."""
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
+
+from tests.support.models import auto_class
 
 
 class Naive:
     def __init__(self, folder):
-        self.network = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+        auto = auto_class(AutoConfig.from_pretrained(folder))
+        self.network = auto.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
         self.layers = self.network.get_decoder().layers
 
     @torch.no_grad()
