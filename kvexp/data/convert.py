@@ -92,7 +92,7 @@ def _turns(question: Any, answer: Any) -> list[tuple[Any, Any]]:
 
 def _max_new_tokens(value: Any) -> int | None:
     text = as_text(value, "max_new_tokens").strip()
-    if not text:
+    if text.lower() in ("", "na", "n/a", "nan", "null", "none"):  # how R and others write a missing number
         return None
     # At most two zeros after the point: 1.000 is a thousand in much of the world.
     whole = re.fullmatch(r"\+?0*([1-9][0-9]{0,8})(?:[.,]0{1,2})?", text)

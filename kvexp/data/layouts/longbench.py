@@ -38,7 +38,7 @@ _PROMPTS = {
 def longbench(record: Record, source: str) -> Reading | None:
     if not has(record, "input", "context", "answers"):
         return None
-    task = text(record, "dataset") if has(record, "dataset") else task_named_in(source, _METRICS)
+    task = text(record, "dataset").strip().lower() if has(record, "dataset") else task_named_in(source, _METRICS)
     if task not in _METRICS:
         return None
     between, new_tokens = _PROMPTS[task.removesuffix("_e")]
