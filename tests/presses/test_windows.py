@@ -18,11 +18,11 @@ def test_a_context_shorter_than_the_window_is_still_answered(smollm):
 @pytest.mark.parametrize(
     ("press", "sinks", "window"),
     [
-        ("snapkv", 0, 3),
-        ("compactor press.sink_size_start=40", 3, 3),
-        ("expected_attention_plain press.n_sink=31", 3, 0),
-        ("cap press.n_sink=40", 3, 0),
-        ("cur press.num_sinks=40", 3, 0),
+        ("snapkv", 0, 7),
+        ("compactor press.sink_size_start=40", 7, 4),
+        ("expected_attention_plain press.n_sink=31", 7, 0),
+        ("cap press.n_sink=40", 7, 0),
+        ("cur press.num_sinks=40", 7, 0),
     ],
 )
 def test_shrunk_ends_leave_the_scores_to_decide(tiny, monkeypatch, press, sinks, window, ratio):

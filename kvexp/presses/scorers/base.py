@@ -13,7 +13,7 @@ from kvexp.errors import KvexpError
 from kvexp.presses.budget import Ratio
 from kvexp.presses.component import Component, is_built_in
 
-SHRUNK = 8  # in a context that they would cover, sinks and window each take one token in so many
+SHRUNK = 4  # in a context that they would cover, sinks and window each take one token in so many
 
 
 class Protected(NamedTuple):

@@ -88,7 +88,7 @@ class KvpressScorer(Scorer):
 
 def _arguments(layer: Layer, attentions: Tensor | None) -> tuple:
     decoder, dtype = layer.model.decoder, layer.keys.dtype
-    module = copy.copy(decoder.layers[layer.number].self_attn)
+    module = copy.copy(layer.model.attention_module(layer.number))
     vars(module)["rotary_emb"] = decoder.rotary_emb  # as kvpress sets it, but not on the model's own module
     positions = (layer.positions if layer.query_positions is None else layer.query_positions)[:1]
     angles = (positions[..., None] * layer.rope.frequencies.to(positions.device)).repeat(1, 1, 2)
