@@ -1,4 +1,4 @@
-"""The commands that read stored results. Each imports what it needs, so that `--help` is quick."""
+"""The commands other than a grid. Each imports what it needs, so that `--help` is quick."""
 
 import argparse
 import sys
@@ -6,6 +6,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kvexp.cli import manage
+from kvexp.cli.plan import plan
 from kvexp.cli.ui import FIRST_PORT, ui
 from kvexp.errors import KvexpError
 
@@ -14,37 +16,55 @@ if TYPE_CHECKING:
 
     from kvexp.results.store.store import Store
 
-COMMANDS = ("runs", "report", "compare", "export", "ui")
+COMMANDS = ("plan", "runs", "report", "compare", "export", "ui", "rerun", "delete", "merge")
+_TAKE_SETTINGS = {"plan": plan}
+_RUN = "a run's id, or the start of it"
 
 
 def run_command(argv: list[str]) -> None:
     """`argv` starts with one of `COMMANDS`."""
+    name, *words = argv
+    if name in _TAKE_SETTINGS:
+        _TAKE_SETTINGS[name](words)
+        return
     # The grid's own spelling, `output_dir=...`, works here too.
-    arguments = _parser().parse_args([f"--{word}" if word.startswith("output_dir=") else word for word in argv])
+    words = [f"--{word}" if word.startswith("output_dir=") else word for word in words]
+    arguments = _parsers()[name].parse_intermixed_args(words)
     from rich.console import Console
 
     from kvexp.results.store.store import Store
 
+    if name == "merge":  # the one that may start a store
+        arguments.command(arguments, Console(highlight=False))
+        return
     with Store.existing(arguments.output_dir) as store:
         arguments.command(store, arguments, Console(highlight=False))
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m kvexp")
-    subparsers = parser.add_subparsers(required=True)
+def _parsers() -> dict[str, argparse.ArgumentParser]:
     commands = {}
-    for name, command in zip(COMMANDS, (_runs, _report, _compare, _export, _ui), strict=True):
-        commands[name] = subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
-        subparser.set_defaults(command=command)
-        subparser.add_argument("--output-dir", "--output_dir", type=Path, default="outputs", help="default: outputs")
+    for command in _runs, _report, _compare, _export, _ui, manage.rerun, manage.delete, manage.merge:
+        name = command.__name__.removeprefix("_")
+        commands[name] = parser = argparse.ArgumentParser(prog=f"python -m kvexp {name}", description=command.__doc__)
+        parser.set_defaults(command=command)
+        parser.add_argument("--output-dir", "--output_dir", type=Path, default="outputs", help="default: outputs")
     commands["report"].add_argument("grid", nargs="?", help="a grid's id, or the start of it; default: the last grid")
+    commands["report"].add_argument("--to", type=Path, help="write it here, and nothing to the output folder or MLflow")
     commands["compare"].add_argument("a", metavar="A", help="a run's id, or the start of it")
     commands["compare"].add_argument("b", metavar="B", help="the run to subtract from it")
     commands["compare"].add_argument("--format", choices=("csv", "md", "tex"), help="print the table in this format")
-    commands["export"].add_argument("runs", metavar="RUN", nargs="+", help="a run's id, or the start of it")
+    commands["export"].add_argument("runs", metavar="RUN", nargs="+", help=_RUN)
     commands["export"].add_argument("--to", type=Path, help="default: exports/ in the output folder")
     commands["ui"].add_argument("--port", type=int, help=f"default: the first free one from {FIRST_PORT}")
-    return parser
+    commands["rerun"].add_argument("run", metavar="RUN", help=_RUN)
+    commands["rerun"].add_argument(
+        "changes", metavar="key=value", nargs="*", default=[], help="where a file is now, or the device"
+    )
+    commands["rerun"].add_argument("--to", type=Path, help="default: reruns/ in the output folder")
+    commands["rerun"].add_argument("-y", "--yes", action="store_true", help="run the user's code without asking")
+    commands["delete"].add_argument("runs", metavar="RUN", nargs="+", help=_RUN)
+    commands["merge"].add_argument("folders", metavar="FOLDER", nargs="+", type=Path, help="an output folder to copy")
+    return commands
 
 
 def _runs(store: "Store", arguments: argparse.Namespace, console: "Console") -> None:
@@ -66,9 +86,12 @@ def _runs(store: "Store", arguments: argparse.Namespace, console: "Console") -> 
 
 def _report(store: "Store", arguments: argparse.Namespace, console: "Console") -> None:
     """Rebuild a grid's report.html and tables from the store, and bring MLflow up to date."""
-    from kvexp.results.console import print_summary
-    from kvexp.results.publish import publish
+    from kvexp.results.console import print_summary, say
+    from kvexp.results.publish import publish, write_elsewhere
 
+    if arguments.to:
+        say(console, f"Report: {write_elsewhere(store, store.grid(arguments.grid), arguments.to)}")
+        return
     published = publish(store, store.grid(arguments.grid).id, rebuild=True)
     print_summary(published, console)
     if published.problem:

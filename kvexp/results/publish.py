@@ -51,6 +51,16 @@ def publish(store: Store, grid_id: str, *, rebuild: bool = False) -> Published:
     )
 
 
+def write_elsewhere(store: Store, grid: Grid, folder: Path) -> Path:
+    """The report alone, for a store that cannot be written to."""
+    from kvexp.results.report.page import write_report
+
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        write_report(store, grid, analyse(store, grid.runs), folder / "report.html")
+    return folder / "report.html"
+
+
 def _report(store: Store, grid: Grid, analyses: Sequence[Analysis], rebuild: bool) -> tuple[Path, str]:
     folder = store.output_dir / "reports" / grid.id
     report, marker = folder / "report.html", folder / ".state"

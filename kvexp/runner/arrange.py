@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from kvexp.config import Settings
 from kvexp.data.catalog import SYNTHETIC_TASKS
 from kvexp.data.load import load_rows
 from kvexp.data.rows import Row
@@ -46,7 +47,8 @@ def arrange(cells: Sequence[Cell], accelerator: str) -> tuple[list[ModelGrid], l
         resolved = sources[wanted].settings
         model = models.setdefault(resolved.model_dump_json(exclude={"chat_template"}), ModelGrid(sources[wanted]))
         own = resolved.model_copy(update={"chat_template": settings.model.chat_template})
-        return unbound.on(own, model.source.architecture), model
+        cell = unbound.on(own, model.source.architecture)
+        return replace(cell, template=model.source.prompter.fingerprint(cell.style)), model
 
     bound, runs = meaningful(bind, cells), []
     groups: dict[tuple[ModelGrid, tuple], dict[str, Cell]] = {}
@@ -63,7 +65,7 @@ def arrange(cells: Sequence[Cell], accelerator: str) -> tuple[list[ModelGrid], l
     _check_size(*n_rows @ for_each_row)
     selections = {}
     for number, (model, key) in enumerate(groups):
-        rows = _load(members[number][0], model.source)
+        rows = _load(members[number][0].settings, model.source)
         n_rows[number] = len(rows)
         _check_size(*n_rows @ for_each_row)
         selections[model, key] = Selection(rows, members[number])
@@ -72,11 +74,12 @@ def arrange(cells: Sequence[Cell], accelerator: str) -> tuple[list[ModelGrid], l
     return used, [(cell, selections[group]) for cell, group in runs]
 
 
-def _load(cell: Cell, source: Source) -> Sequence[Row]:
+def _load(settings: Settings, source: Source) -> Sequence[Row]:
     def count_tokens(text: str) -> int:
         return len(source.prompter.encode(text))
 
-    return load_rows(cell.settings.dataset, seed=cell.settings.seed, count_tokens=count_tokens)
+    window = None if settings.truncate else source.prompter.window
+    return load_rows(settings.dataset, seed=settings.seed, count_tokens=count_tokens, window=window)
 
 
 def _fewest_rows(cell: Cell) -> int:

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from kvexp.models.architecture import Architecture
 from kvexp.models.prompts import PromptStyle
 from kvexp.presses.budget import Budget
 from kvexp.presses.catalog import bind_press, build_press
-from kvexp.presses.identity import identity, users_code
+from kvexp.presses.identity import identity, users_code, users_digest
 from kvexp.presses.press import Press
 from kvexp.results.store.records import CellRecord
 from kvexp.results.store.runs import digest
@@ -33,6 +33,7 @@ RESULTS_VERSION = 2
 class Cell:
     settings: Settings  # without what has no effect on this press
     press: Press
+    template: str = ""  # `Prompter.fingerprint` of its style, in a cell whose answers are stored
 
     @staticmethod
     def of(settings: Settings) -> "Cell":
@@ -76,6 +77,8 @@ class Cell:
             truncate=settings.truncate,
             max_context_tokens=settings.max_context_tokens,
             max_new_tokens=settings.max_new_tokens,
+            thinking=settings.thinking,
+            system=settings.system,
         )
 
     @cached_property
@@ -85,7 +88,7 @@ class Cell:
             RESULTS_VERSION,
             [model.revision, model.dtype, model.config],
             [settings.press_name, identity(self.press), settings.ratio, settings.budget],
-            asdict(self.style),
+            [asdict(self.style), self.template],
             [settings.fidelity, settings.save_masks, settings.history],
             [settings.sampling.model_dump(), settings.seed if settings.sampling.temperature else None],
         ]
@@ -102,13 +105,14 @@ class Cell:
         settings = self.settings
         config = settings.model_dump(mode="json", exclude={"press_name"})
         config["query_aware"] = self.style.question != "uncompressed"
-        baseline = Cell(settings.model_copy(update={"press_name": "no_press", "ratio": 0.0, "budget": None}), Press())
+        uncompressed = settings.model_copy(update={"press_name": "no_press", "ratio": 0.0, "budget": None})
         return CellRecord(
             key=self.key,
             press=settings.press_name,
             config=config,
-            baseline_key=baseline.key,
-            twin_key=Cell(settings, self.press.unadjusted).key if self.press.adjusters else None,
+            baseline_key=replace(self, settings=uncompressed, press=Press()).key,
+            twin_key=replace(self, press=self.press.unadjusted).key if self.press.adjusters else None,
+            code=users_digest(self.press) or "",
             source=digest([(path, text.hex()) for path, text in self.source.items()]) if self.source else "",
             folder=os.getcwd(),
         )

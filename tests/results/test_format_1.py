@@ -89,11 +89,13 @@ def test_every_command_reads_it(old, empty_mlflow_database, capsys):
     assert logged[plain["run"]] == pytest.approx(plain["score/mean"])
 
 
-def test_a_read_only_one_is_read_and_left_alone(old, monkeypatch):
+def test_a_read_only_one_is_read_and_left_alone(old, tmp_path, monkeypatch):
     before, connect = (old / "results.db").read_bytes(), sqlite3.connect
     # Permissions would not hold back a test that runs as root.
     monkeypatch.setattr(sqlite3, "connect", lambda path, **rest: connect(f"file:{path}?mode=ro", uri=True, **rest))
     assert_whole(old)
+    run_command(["report", f"output_dir={old}", "--to", str(tmp_path / "mine")])
+    assert EXPECTED[-1]["run"] in (tmp_path / "mine" / "report.html").read_text() and len(list(old.iterdir())) == 1
     with pytest.raises(KvexpError, match="it cannot be written"):
         add_a_run(old)
     assert (old / "results.db").read_bytes() == before

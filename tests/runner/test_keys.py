@@ -40,12 +40,21 @@ def test_each_ingredient_changes_the_key(key):
         "max_context_tokens=100",
         "fidelity=true",
         "save_masks=true",
+        "sampling=reasoning",
+        "sampling=reasoning seed=1",
+        "sampling=reasoning sampling.top_p=0.5",
+        "sampling=reasoning sampling.top_k=3",
+        "sampling=reasoning sampling.temperature=2",
+        "thinking=true",
+        "system=Brief",
+        "history=model",
     ]
     assert len({key(line) for line in lines}) == len(lines)
 
 
 def test_what_decides_nothing_leaves_the_key(key):
     operational = "batch_size=2 output_dir=elsewhere experiment_name=other recompute=true executor=ray"
+    operational += " samples=4 reference=snapkv margin=1 model.check=false"
     assert key(f"{operational} seed=1 model.dtype=float32 press.structure_min_repeats=2 dataset=short") == key()
     assert key("press=no_press ratio=0.9 demotion=structure") == key("press=no_press")
 

@@ -77,3 +77,8 @@ def test_editing_a_users_press_or_what_it_imports_serves_no_old_result(job, comp
     second, n_computed = masks_with(**{"own_helpers/signs": "SIGN = -1"})
     assert n_computed == 6 and second != first
     assert masks_with(own_press=OWN.replace("return SIGN", "return -SIGN")) == (first, 6)
+
+    with job.store() as store:
+        sources = [store.source(run) for run in store.runs()]
+    assert [files["own_helpers/signs.py"] for files in sources] == [b"SIGN = 1", b"SIGN = -1", b"SIGN = -1"]
+    assert b"return -SIGN" in sources[2]["own_press.py"] and "unrelated.py" not in sources[2]

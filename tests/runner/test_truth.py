@@ -6,6 +6,7 @@ import pytest
 
 import kvexp
 from kvexp.errors import KvexpError
+from kvexp.models.prompts import Prompter
 from kvexp.models.source import Source
 from kvexp.presses.scorers import Knorm
 from kvexp.runner import provenance
@@ -100,3 +101,16 @@ def test_a_file_is_held_to_the_limit_too(job):
     job.write_rows()
     with pytest.raises(KvexpError, match="at least 2,457,600 rows x samples"):
         job.run("samples=4096")
+
+
+def test_a_template_that_renders_otherwise_serves_no_old_answer(job, computed, monkeypatch):
+    first = job.run("press=no_press,knorm", "ratio=0.5", "dataset.limit=1")
+    monkeypatch.setattr(Prompter, "fingerprint", lambda *arguments: "as another transformers renders it")
+    second = job.run("press=no_press,knorm", "ratio=0.5", "dataset.limit=1")
+    assert len(computed()) == 4 and not set(first["run"]) & set(second["run"])
+    assert second["vs_baseline/mean"].notna()[1]
+
+
+def test_a_press_without_a_published_checkpoint_is_skipped_with_a_note(job, capsys):
+    assert list(job.run("press=qfilter,knorm", "ratio=0.5", "dataset.limit=1")["press"]) == ["knorm"]
+    assert "Skipped: press=qfilter: found no" in capsys.readouterr().err
