@@ -44,8 +44,8 @@ def rerun(store: "Store", arguments: Namespace, console: "Console") -> None:
 
     done = rerun(store, run, folder, source, changes, notes)
     print_summary(done.published, console)
-    text = f"{done.identical:,} of {done.compared:,} answers and scores are the same as in run {run.id}."
-    say(console, text, "green" if done.identical == done.compared else "yellow")
+    text = f"{done.same_answers:,} of {done.compared:,} answers and {done.same_scores:,} scores are as in run {run.id}."
+    say(console, text, "green" if done.same_answers == done.same_scores == done.compared else "yellow")
     if done.published.problem or not done.published.analyses[0].progress.complete:
         raise KvexpError("The rerun is not complete.")
 
@@ -61,6 +61,8 @@ def _confirm(run: "Run", files: list[Path], console: "Console") -> None:
     say(console, f"Run {run.id} uses code that is not kvexp's: {', '.join(named)}", "bold")
     for file in files:
         say(console, f"  {file}")
+    if not files:
+        say(console, "Its source is not stored, so it is imported from the working folder or PYTHONPATH.")
     console.print("Run it? [y/N] ", end="", markup=False)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise KvexpError("Nothing was run. Answer y, or add --yes, if you trust this code.")

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 from rich.console import Console
@@ -26,13 +26,21 @@ log = logging.getLogger(__name__)
 # What says where a run's files are or where it runs. Nothing else may be changed, or it would be another run.
 PATH_KEYS = ("dataset.path", "dataset.haystack", "model.name", "press.checkpoint")
 MOVABLE_KEYS = (*PATH_KEYS, "model.device", "model.device_map", "batch_size")
+NLL_TOLERANCE = 1e-3  # nats a token; another batch rounds otherwise
+
+
+class _Answer(NamedTuple):
+    text: tuple[str | None, str]
+    score: float | None
+    nll: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rerun:
     published: Published
     compared: int  # rows that have a result in both
-    identical: int  # of those, with the same prediction and score
+    same_answers: int
+    same_scores: int  # for a fed row, `nll` within NLL_TOLERANCE
 
 
 def rerun(store: Store, run: Run, folder: Path, source: Path, changes: Mapping[str, Any], console: Console) -> Rerun:
@@ -43,18 +51,24 @@ def rerun(store: Store, run: Run, folder: Path, source: Path, changes: Mapping[s
         sys.path.insert(0, str(source))
     with arranged([settings]) as (executor, models, runs):
         [(cell, selection)] = runs
-        if cell.settings.model.revision != run.cell.config["model"]["revision"]:
+        # Format 1, which recorded no working folder, also hashed a model's folder otherwise.
+        if cell.settings.model.revision != run.cell.config["model"]["revision"] and run.cell.folder:
             raise KvexpError(f"{settings.model.name} is no longer the model of run {run.id}. {_hint('model.name')}")
         if Counter(map(_prompt, selection.records)) != Counter(map(_prompt, run.rows)):
             raise KvexpError(f"The dataset no longer gives the rows of run {run.id}. {_hint('dataset.path')}")
         if cell.key != run.cell.key:
-            log.warning("kvexp's code or a checkpoint has changed since run %s, so its answers may too.", run.id)
+            log.warning("Code or files have changed since run %s, or cannot be checked: answers may differ.", run.id)
         command = f"python -m kvexp rerun {run.id} --output-dir {shlex.quote(str(store.output_dir))}"
         published = run_arranged(executor, models, runs, command, console)
     with Store(folder) as new_store:
         old, new = _answers(store, run), _answers(new_store, published.analyses[0].run)
-    common = old.keys() & new.keys()
-    return Rerun(published=published, compared=len(common), identical=sum(old[key] == new[key] for key in common))
+    pairs = [(old[key], new[key]) for key in old.keys() & new.keys()]
+    return Rerun(
+        published=published,
+        compared=len(pairs),
+        same_answers=sum(a.text == b.text for a, b in pairs),
+        same_scores=sum(a.score == b.score and abs(a.nll - b.nll) <= NLL_TOLERANCE for a, b in pairs),
+    )
 
 
 def _hint(key: str) -> str:
@@ -65,9 +79,9 @@ def _prompt(row: RowRecord) -> tuple:
     return row.index, row.turn, row.sample, row.context_key, row.question
 
 
-def _answers(store: Store, run: Run) -> dict[tuple, tuple]:
+def _answers(store: Store, run: Run) -> dict[tuple, _Answer]:
     results = store.results(run.cell.key, run.rows)
-    return {_prompt(row): (r.prediction, r.score, r.nll and round(r.nll, 3)) for row, r in results}
+    return {_prompt(row): _Answer((r.reasoning, r.prediction), r.score, r.nll or 0.0) for row, r in results}
 
 
 def _settings(run: Run, folder: Path, changes: Mapping[str, Any]) -> Settings:

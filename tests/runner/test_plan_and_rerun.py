@@ -67,7 +67,7 @@ def test_rerun_needs_only_the_record_and_asks_before_it_runs_stored_code(job, co
 
     monkeypatch.setattr(sys, "stdin", io.StringIO("y\n"))
     run_command(command)
-    assert "6 of 6 answers and scores are the same" in capsys.readouterr().out and len(computed()) == 6
+    assert "6 of 6 answers and 6 scores" in capsys.readouterr().out and len(computed()) == 6
     assert job.answers(job.output / "reruns") == answers == job.answers()
     assert list(kvexp.load_runs(job.output / "reruns")["run"]) == [run]
 
