@@ -82,16 +82,19 @@ def _register(store: Store, runs: Runs, command: str) -> str:
 def _compute(recorders: list[Recorder], runs: Runs, executor: Executor, store: Store) -> Iterator[int]:
     """Yields how many tasks have ended, as they do."""
     to_retire = [(cell, selection) for cell, selection in runs if cell.settings.recompute]
+
+    def jobs(pending: Pending) -> Iterator[Job]:
+        with store.database.transaction():  # only as the first is drawn: a model that does not load changes nothing
+            while to_retire:
+                cell, selection = to_retire.pop()
+                store.retire(cell.key, selection.records)
+        yield from pending.jobs()
+
     for number, recorder in enumerate(recorder for recorder in recorders if recorder.pending.n_tasks):
         if number:
             gc.collect()  # the model before this one must leave its device first
         model = recorder.pending.model
-        for outcomes in executor.run(model.source, list(model.cells.values()), recorder.pending.jobs()):
-            if to_retire:  # only now, so that a model that does not load changes nothing
-                with store.database.transaction():
-                    for cell, selection in to_retire:
-                        store.retire(cell.key, selection.records)
-                to_retire = []
+        for outcomes in executor.run(model.source, list(model.cells.values()), jobs(recorder.pending)):
             recorder.record(outcomes)
             yield sum(outcome.is_final for outcome in outcomes)
 
