@@ -18,7 +18,7 @@ from kvexp.runner.pending import Pending
 from kvexp.runner.plan import Cell, plan_cells
 from kvexp.runner.recorder import Recorder
 from kvexp.runner.selection import Selection
-from kvexp.runner.tasks import Executor
+from kvexp.runner.tasks import Executor, Job
 from kvexp.runner.worker import LocalExecutor
 
 log = logging.getLogger(__name__)
