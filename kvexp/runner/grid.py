@@ -48,12 +48,7 @@ def run_arranged(executor: Executor, models: list[ModelGrid], runs: Runs, comman
         grid_id = _register(store, runs, command)
         for cell in (cell for cell, _ in runs if not cell.settings.recompute and store.reinstate(cell.key)):
             log.warning("%s: its last recompute gave no answer, so these are the answers from before it.", cell.label)
-        n_scores = sum(
-            int(unscored.sum())
-            for r in recorders
-            for cells in r.pending.unscored.values()
-            for unscored in cells.values()
-        )
+        n_scores = sum(recorder.pending.n_scores for recorder in recorders)
         n_tasks = sum(recorder.pending.n_tasks for recorder in recorders)
         if n_scores:
             _track("Scores", n_scores, (done for recorder in recorders for done in recorder.score_stored()), console)

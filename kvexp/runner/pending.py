@@ -30,7 +30,10 @@ class Pending:
             self._look_up(key)
         for selection in model.selections:
             self._check(selection)
-        self.n_tasks = sum(int(found.sum()) for cells in self.lacking.values() for found in cells.values())
+        self.n_tasks, self.n_scores = (
+            sum(int(found.sum()) for cells in kind.values() for found in cells.values())
+            for kind in (self.lacking, self.unscored)
+        )
 
     def _look_up(self, key: str) -> None:
         claimed: set[str] = set()

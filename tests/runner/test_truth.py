@@ -32,6 +32,8 @@ def test_a_recompute_that_fails_is_a_failure_and_loses_nothing(job, computed, mo
     assert list(table["status"]) == list(kvexp.load_runs(job.output)["status"]) == ["failed", "complete"]
     assert table["rows/finished"][0] == 0 and kvexp.load_predictions(first["run"][0], job.output).empty
 
+    assert "today it fails" in table["message"][0] and "brings the old ones back" in table["message"][0]
+
     computed(), capsys.readouterr()
     assert list(job.run(*GRID)["status"]) == ["complete"] * 2 and job.answers() == answers and not computed()
     assert "press=knorm ratio=0.5: its last recompute gave no answer" in capsys.readouterr().err
@@ -53,6 +55,14 @@ def test_an_interrupted_recompute_leaves_no_old_row_beside_a_new_one(job, comput
     assert (line["status"], line["rows/finished"]) == ("incomplete", 1)
     computed()
     assert list(job.run("press=knorm", "ratio=0.5")["status"]) == ["complete"] and len(computed()) == 5
+
+
+def test_a_recompute_stopped_before_its_first_answer_is_not_complete(job, monkeypatch):
+    job.run(*GRID)
+    monkeypatch.setattr(Knorm, "score", raising(KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        job.run(*GRID, "recompute=true")
+    assert list(kvexp.load_runs(job.output)["status"]) == ["incomplete"] * 2
 
 
 def test_a_recompute_whose_model_does_not_load_changes_nothing(job, monkeypatch):

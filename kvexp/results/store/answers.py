@@ -98,7 +98,7 @@ class Answers:
     def reinstate(self, cell_key: str) -> bool:
         """Undo a recompute that gave this cell no answer. Returns whether there was one."""
         retired = f"FROM retired WHERE cell = {KEY}"
-        if not self.database.query(f"SELECT 1 {retired} LIMIT 1", cell_key):
+        if not self._has_retired(cell_key):
             return False
         with self.database.transaction() as connection:
             connection.execute(f"DELETE FROM partials WHERE (cell, prompt) IN (SELECT * {retired})", [cell_key])
@@ -130,6 +130,7 @@ class Answers:
             failures=list(dict.fromkeys(filter(None, messages))) if failures else [],
             state=digest([run.id, len(states), sum(stamp for stamp, _ in states)]),
             made_with=combined(map(self.made_with, dict.fromkeys(origin for _, origin in states))),
+            has_retired=self._has_retired(run.cell.key),
         )
 
     def scores(self, run: Run) -> list[float | None]:
@@ -181,6 +182,9 @@ class Answers:
             yield from self.database.query(
                 f"{select} AND keys.id IN (SELECT id FROM keys WHERE key IN ({slots}))", cell_key, *chunk
             )
+
+    def _has_retired(self, cell_key: str) -> bool:
+        return bool(self.database.query(f"SELECT 1 FROM retired WHERE cell = {KEY} LIMIT 1", cell_key))
 
     def _finished(self, run: Run, columns: str) -> list[tuple | None]:
         """By row: these columns of its answer, if that has its score."""

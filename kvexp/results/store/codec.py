@@ -1,6 +1,7 @@
 """A `Result` as columns of the store, and back."""
 
 import hashlib
+import json
 import zlib
 from collections.abc import Sequence
 from dataclasses import fields
@@ -32,7 +33,7 @@ def encode(result: Result, references: Sequence[str]) -> tuple[str, str, bytes, 
         "shape": (*result.kept_per_head.shape, len(usage.class_tokens), len(usage.position_tokens)),
         "answer_tokens": usage.answer_tokens,
         "answer_kept": usage.answer_kept,
-        "references": checksum(to_json(references)),
+        "references": checksum(json.dumps(references)),
     }
     counts = (result.kept_per_head.ravel(), usage.class_tokens, usage.position_tokens)
     means = (usage.class_kept.ravel(), usage.position_kept)
@@ -53,7 +54,7 @@ def decode(columns: Sequence[Any], references: Sequence[str], **held_elsewhere: 
     counts = np.frombuffer(arrays, "<i4", layers * heads + classes + bins)
     means = np.frombuffer(arrays, "<f4", offset=counts.nbytes)
     # Format 1 has no checksum, and needs none: its references were part of the answer's key.
-    same_references = details.pop("references", None) in (None, checksum(to_json(references)))
+    same_references = details.pop("references", None) in (None, checksum(json.dumps(references)))
     usage = Usage(
         class_tokens=counts[layers * heads : -bins],
         class_kept=means[:-bins].reshape(layers, classes),

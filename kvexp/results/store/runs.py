@@ -41,6 +41,7 @@ class Progress:
     failures: list[str]  # distinct messages, of rows without a result
     state: str  # changes whenever one of the run's results does
     made_with: dict[str, str]  # of its finished rows, `combined`
+    has_retired: bool = False  # a recompute has hidden its cell's answers, and has given no new one
 
     @property
     def complete(self) -> bool:
@@ -55,6 +56,8 @@ class Progress:
         if self.complete:
             return ""
         reasons = self.failures[:3] + [f"and {len(self.failures) - 3} more"] * (len(self.failures) > 3)
+        if self.has_retired:
+            reasons.append("a recompute gave no answer; the command without recompute=true brings the old ones back")
         return f"{self.total - self.finished} of {self.total} rows have no result: " + (
             "; ".join(reasons) or "repeat the command to resume"
         )
