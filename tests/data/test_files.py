@@ -135,7 +135,9 @@ def test_a_csv_cell_may_list_several_answers(read, cell, answers):
 
 
 def test_optional_columns(read):
-    rows = read("o.csv", "Context,Question,Answer,Task,Answer Prefix,Max New Tokens\nc,q,a,vt ,It is ,8.0\nc,q,a,,,NA\n")
+    rows = read(
+        "o.csv", "Context,Question,Answer,Task,Answer Prefix,Max New Tokens\nc,q,a,vt ,It is ,8.0\nc,q,a,,,NA\n"
+    )
     assert [(row.task, row.answer_prefix, row.max_new_tokens) for row in rows] == [
         ("vt", "It is ", 8),
         ("default", "", None),

@@ -8,7 +8,7 @@ from kvexp.data.rows import Row
 
 def _matches(prediction: str, reference: str, offered: dict[str, list[str]]) -> bool:
     if letter := choices.letter_of(reference, offered):
-        return choices.chosen(prediction, offered) == letter
+        return choices.chosen(prediction, reference, offered) == letter
     wanted = words(reference)
     if choices.is_verdict(reference):
         return [choices.verdict(prediction, reference)] == wanted
@@ -28,7 +28,7 @@ def final_answer(prediction: str, row: Row) -> str | None:
     """The reference decides only what kind of answer to look for, so a vote cannot lean towards it."""
     reference, offered = row.answers[0], choices.options(row.question)
     if choices.letter_of(reference, offered):
-        return choices.chosen(prediction, offered)
+        return choices.chosen(prediction, reference, offered)
     if choices.is_verdict(reference):
         return choices.verdict(prediction, reference)
     if numbers(reference) == words(reference) != []:

@@ -21,7 +21,8 @@ NUMBER = rf"""
     )"""
 _TOKEN = regex.compile(
     rf"""
-    (?P<number> {NUMBER} )
+    -?[0-9][0-9.]{{0,20}} (?:e-|\^-?) [0-9]++          # a power
+    | (?P<number> {NUMBER} )
         (?! {_LETTER}++[0-9] | (?<=0)s\b )             # a unit may follow (5km), but 5a3f and 1990s are words
     | {_BY_CHARACTER}
     | {_INNER}++ (?: (?:_|(?<=[0-9])\.(?=[0-9])|(?<=n)'(?=t\b)) {_INNER}++ )*+ (?: [+\#]++ (?!{_INNER}) )?
