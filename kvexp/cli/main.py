@@ -1,5 +1,7 @@
 """`python -m kvexp`. Imports as late as it can, so that help and mistakes are answered at once."""
 
+import atexit
+import gc
 import os
 import shlex
 import signal
@@ -33,6 +35,9 @@ Repeating a command resumes it. {FULL_ERROR}=1 adds tracebacks to errors.
 def main() -> None:
     signal.signal(signal.SIGTERM, _stop)
     sys.path.append(os.getcwd())  # for a user's press or metric: `python -m` has it, the `kvexp` script does not
+    # Imports leave a million objects that never die. Each full collection walks them all, as does the one at exit.
+    gc.set_threshold(*gc.get_threshold()[:2], 200)
+    atexit.register(gc.freeze)
     try:
         sys.exit(_dispatch(sys.argv[1:]))
     except KvexpError as error:
@@ -82,8 +87,10 @@ def _dispatch(arguments: list[str]) -> int:
         launch(rest, options.config_dir, options.multirun)
         return 0
     from kvexp.cli.session import run_settings
+    from kvexp.results.mlflow import companion
 
-    published = run_settings(grid, _command())
+    with companion.started(grid[0].output_dir):
+        published = run_settings(grid, _command())
     return int(published.problem is not None or any(published.table["status"] != "complete"))
 
 

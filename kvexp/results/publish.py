@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from kvexp.errors import KvexpError
 from kvexp.results.analysis.runs import Analysis, analyse
+from kvexp.results.mlflow import companion
 from kvexp.results.mlflow.backend import publishing_lock
 from kvexp.results.mlflow.tracking import track
 from kvexp.results.store.database import writing_to
@@ -35,6 +36,7 @@ def publish(store: Store, grid_id: str, *, rebuild: bool = False) -> Published:
     link = problem = None
     with writing_to(store.output_dir), publishing_lock(store.output_dir):
         analyses = analyse(store, grid.runs)
+        companion.begin(grid.id)
         report, state = _report(store, grid, analyses, rebuild)
         try:
             link = track(store, grid, analyses, report, state)

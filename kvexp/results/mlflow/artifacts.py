@@ -16,11 +16,17 @@ _TABLE_COLUMNS = ("task", "prediction", "answers", "score", "metric", "question"
 _TABLE_CELL_LENGTH = 500
 
 
+def versions(grid: Grid, analysis: Analysis) -> dict[str, str]:
+    """Those that made the answers, with the device, and those that read the rows and log them."""
+    return grid.versions | analysis.progress.made_with
+
+
 def write_artifacts(store: Store, grid: Grid, analysis: Analysis, folder: Path) -> None:
     _write_predictions(store, analysis, folder)
     config = yaml.safe_dump(analysis.run.cell.config, sort_keys=False, allow_unicode=True)
     (folder / "config.yaml").write_text(config, encoding="utf-8")
-    (folder / "versions.json").write_text(json.dumps(grid.versions, indent=2))
+    (folder / "versions.json").write_text(json.dumps(versions(grid, analysis), indent=2))
+    store.write_source(analysis.run, folder / "source")
     if analysis.summary:
         from kvexp.results.analysis.tables import classes_by_layer, classes_by_task, task_scores
         from kvexp.results.report.figures import budget_histogram

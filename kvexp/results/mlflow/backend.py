@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
@@ -76,9 +77,8 @@ def open_local(output_dir: Path) -> "MlflowClient":
     """Call with `publishing_lock` held."""
     database = output_dir / DATABASE_FILE
     if not database.exists():
-        # Built aside, because a process killed amid MLflow's migrations leaves a file that never opens again.
-        with scratch_folder(output_dir) as scratch:
-            _client(local_uri(scratch)).search_experiments(max_results=1)
+        with scratch_folder(output_dir) as scratch:  # a kill must not leave half a file
+            (scratch / DATABASE_FILE).write_bytes(_empty_database())
             (scratch / DATABASE_FILE).replace(database)
     repair_artifact_paths(output_dir)
     return _client(local_uri(output_dir))
@@ -89,12 +89,30 @@ def repair_artifact_paths(output_dir: Path) -> None:
     move_artifacts(output_dir / DATABASE_FILE, LOCAL_TAG, artifact_root(output_dir))
 
 
+def warm_up(output_dir: Path) -> None:
+    """The slow part of `connect`, which touches neither the folder nor a server."""
+    _client_class()
+    if not (server_uri() or (output_dir / DATABASE_FILE).exists()):
+        _empty_database()
+
+
+@cache
+def _empty_database() -> bytes:
+    """MLflow's migrations take seconds."""
+    with tempfile.TemporaryDirectory() as name:
+        _client(local_uri(Path(name))).search_experiments(max_results=1)
+        return Path(name, DATABASE_FILE).read_bytes()
+
+
 def _client(uri: str) -> "MlflowClient":
-    for name, value in _QUIET.items():
-        os.environ.setdefault(name, value)  # read when MLflow is imported, and on later calls
+    # A pooled connection would outlive an output folder that a notebook deletes and makes again.
+    with environment(unless_set({"MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool"})):
+        return _client_class()(tracking_uri=uri)
+
+
+def _client_class() -> type["MlflowClient"]:
+    os.environ.update(unless_set(_QUIET))  # read when MLflow is imported, and on later calls
     from mlflow import MlflowClient
 
     logging.getLogger("mlflow.store").setLevel(logging.CRITICAL)  # its warnings quote the address
-    # A pooled connection would outlive an output folder that a notebook deletes and makes again.
-    with environment(unless_set({"MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool"})):
-        return MlflowClient(tracking_uri=uri)
+    return MlflowClient

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from kvexp.results.analysis import metrics
 from kvexp.results.analysis.naming import dataset_name, metric_part, settings
 from kvexp.results.analysis.runs import Analysis
-from kvexp.results.mlflow.artifacts import PREDICTIONS_TABLE, write_artifacts
+from kvexp.results.mlflow.artifacts import PREDICTIONS_TABLE, versions, write_artifacts
 from kvexp.results.mlflow.backend import scratch_folder
 from kvexp.results.mlflow.internals import artifact_repository
 from kvexp.results.store.store import Grid, Store, digest
@@ -79,7 +79,8 @@ class LoggedRun:
         analysis = self.analysis
         by_task = {row.task: row.metric for row in analysis.run.rows if row.metric}
         tags = {f"metric.{metric_part(task)}": metric for task, metric in by_task.items()}
-        tags |= {f"version.{library}": version for library, version in grid.versions.items()}
+        if self.tags.get(_RESULTS_TAG) != analysis.progress.state:
+            tags |= {f"version.{name}": version for name, version in versions(grid, analysis).items()}
         tags |= {
             "grid": grid.id,
             f"in_grid_{grid.id}": "yes",

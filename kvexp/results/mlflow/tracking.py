@@ -3,13 +3,14 @@
 import shutil
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvexp.errors import KvexpError, trace
 from kvexp.results.analysis.runs import Analysis
+from kvexp.results.mlflow import companion
 from kvexp.results.mlflow.address import public_uri, server_uri, without_secrets
 from kvexp.results.mlflow.backend import (
     DATABASE_FILE,
@@ -34,6 +35,14 @@ _REPORT_TAG = "mlflow.kvexp.report."  # and a grid's id: the name and state of i
 
 def track(store: Store, grid: Grid, analyses: Sequence[Analysis], report: Path, report_state: str) -> str | None:
     """Log what MLflow lacks. Returns a link to the runs when they are on a server."""
+    is_logged, link = companion.finish(report, report_state)
+    return link if is_logged else log_grid(store, grid, analyses, lambda: (report, report_state))
+
+
+def log_grid(
+    store: Store, grid: Grid, analyses: Sequence[Analysis], report: Callable[[], tuple[Path, str]]
+) -> str | None:
+    """`report` gives the file and its state. It is asked last, because it may have to wait for them."""
     by_experiment: dict[str, list[Analysis]] = defaultdict(list)
     for analysis in analyses:
         by_experiment[str(analysis.run.cell.config["experiment_name"])].append(analysis)
@@ -42,9 +51,15 @@ def track(store: Store, grid: Grid, analyses: Sequence[Analysis], report: Path, 
         for name, members in by_experiment.items():
             experiment = _experiment(client, name, store.output_dir)
             runs = _runs(client, experiment, members)
-            page = _log_report(runs, store.output_dir, grid, report, report_state)
+            holder, file = _report_holder(runs, grid)
             for run in runs:
-                run.update(store, grid, page, is_shared=uri is not None)
+                run.update(store, grid, artifact_page(experiment.experiment_id, holder.id, file), uri is not None)
+            path, state = report()
+            if holder.tags.get(_REPORT_TAG + grid.id) != f"{file} {state}":
+                with scratch_folder(store.output_dir) as folder:
+                    shutil.copy(path, folder / file)
+                    holder.upload(folder)
+                holder.set_tags({_REPORT_TAG + grid.id: f"{file} {state}"})
             if uri and uri.startswith("http"):
                 link = runs_page(public_uri(), experiment.experiment_id)
     return link
@@ -126,8 +141,8 @@ def _runs(client: "MlflowClient", experiment: "Experiment", analyses: Sequence[A
     return runs
 
 
-def _log_report(runs: Sequence[LoggedRun], output_dir: Path, grid: Grid, report: Path, state: str) -> str:
-    """Returns its page. A report grows with its grid, so one run holds it, and the others link there."""
+def _report_holder(runs: Sequence[LoggedRun], grid: Grid) -> tuple[LoggedRun, str]:
+    """A report grows with its grid, so one run holds it, under the name returned, and the others link there."""
     tag = _REPORT_TAG + grid.id
 
     def holds_any(run: LoggedRun) -> bool:
@@ -135,10 +150,4 @@ def _log_report(runs: Sequence[LoggedRun], output_dir: Path, grid: Grid, report:
 
     holder = min(runs, key=lambda run: (tag not in run.tags, holds_any(run)))
     vacant = f"report-{grid.id}.html" if holds_any(holder) else "report.html"
-    name, _, logged_state = holder.tags.get(tag, vacant).partition(" ")
-    if logged_state != state:
-        with scratch_folder(output_dir) as folder:
-            shutil.copy(report, folder / name)
-            holder.upload(folder)
-        holder.set_tags({tag: f"{name} {state}"})
-    return artifact_page(holder.found.info.experiment_id, holder.id, name)
+    return holder, holder.tags.get(tag, vacant).split()[0]
