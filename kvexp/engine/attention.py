@@ -4,20 +4,35 @@ Queries are `[head, group, row, channel]`. Everything along `group` shares one m
 masks differ (positions in a prefill, sequences in a batch). Keys and values are `[head, key, channel]`.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kvexp.models.architecture import Architecture
-from kvexp.models.linear import has_onednn, product
+from kvexp.models import kernels
+from kvexp.models.linear import product
 
+ALIGNMENT = 16  # CUDA's fused kernel wants a bias whose rows start at multiples of this
 LOG2_E = math.log2(math.e)
 CPU_TILE = 3 * 2**19  # logits; about what the cores' caches hold
 GPU_TILE = 2**27
 CAUSAL_ROWS = 192  # taller tiles waste work above the diagonal
+WINDOW_ROWS = 512
+# Not cuDNN's, which builds a plan for every new length, and that takes longer than the prefill.
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+
+
+class Logits(Protocol):
+    """How a layer makes logits of its products."""
+
+    @property
+    def scale(self) -> float: ...
+    @property
+    def softcap(self) -> float | None: ...
 
 
 class Attended(NamedTuple):
@@ -42,14 +57,13 @@ def hidden_logit(dtype: torch.dtype) -> float:
 
 
 def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    # CUDA's fused kernel wants rows that start at multiples of 16.
     n_keys = visible.shape[-1]
-    bias = torch.zeros(*visible.shape[:-1], n_keys + -n_keys % 16, dtype=dtype, device=visible.device)
+    bias = torch.zeros(*visible.shape[:-1], n_keys + -n_keys % ALIGNMENT, dtype=dtype, device=visible.device)
     return bias[..., :n_keys].masked_fill_(~visible, hidden_logit(dtype))
 
 
 def attend(
-    architecture: Architecture,
+    layer: Logits,
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -60,38 +74,56 @@ def attend(
     visit: Callable[[Tile], None] | None = None,
 ) -> Attended:
     """With `causal`, the last row is the last key. `bias` broadcasts against `[head, row, key]`."""
-    _, group, n_rows, _ = queries.shape
-    n_keys = keys.shape[1]
+    n_rows, n_keys = queries.shape[2], keys.shape[1]
     if n_keys == 0:
         return Attended(torch.zeros_like(queries), torch.full(queries.shape[:-1], -1e30, device=queries.device))
-    if window is not None and window >= n_keys:
-        window = None
-    if visit is None and architecture.softcap is None and window is None and (not causal or n_rows == n_keys):
-        if n_rows == 1 and group > 1:  # the fused kernels read the keys once per group, so use their rows
-            output, lse = attend(architecture, queries.transpose(1, 2), keys, values, bias=bias)
-            return Attended(output.transpose(1, 2), lse.transpose(1, 2))
-        mask = None if bias is None else bias[:, None]
-        if queries.is_cuda:
-            return _fused_cuda(queries, keys, values, causal, mask, architecture.scale)
-        if queries.is_cpu and not (has_onednn(queries) and _fills_tiles(group * n_rows, n_keys)):
-            return Attended(
-                *torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                    queries, keys[:, None], values[:, None], 0.0, causal, attn_mask=mask, scale=architecture.scale
-                )
-            )
-    return _tiled(architecture, queries, keys, values, causal, window, bias, visit)
+    window, mask = window if window and window < n_keys else None, None if bias is None else bias[:, None]
+    # On a CPU one walk over the tiles gives the weights and the output; on a GPU the fused kernel is faster still.
+    if not _is_fused(layer, queries) or (visit is not None and not queries.is_cuda):
+        return _tiled(layer, queries, keys, values, causal, window, mask, visit)
+    if not causal:
+        attended = attend_fused(layer, queries, keys, values, mask)
+    elif window is not None:
+        attended = _banded(layer, queries, keys, values, window, mask)
+    else:
+        earlier, own = slice(0, n_keys - n_rows), slice(n_keys - n_rows, None)
+        own_mask = None if mask is None else _aligned(mask[..., own])
+        attended = Attended(*kernels.attention(queries, keys[:, own], values[:, own], own_mask, True, layer.scale))
+        if earlier.stop:
+            rest = None if mask is None else mask[..., earlier]
+            attended = merge(attended, attend_fused(layer, queries, keys[:, earlier], values[:, earlier], rest))
+    if visit is not None:
+        for heads, rows, seen, weights in _logit_tiles(layer, queries, keys, causal, window, mask):
+            lse = attended.lse[heads, :, rows]
+            visit(Tile(heads, rows, seen, weights.sub_(lse[..., None], alpha=LOG2_E).exp2_(), lse, lse))
+    return attended
 
 
-def attend_causally(
-    architecture: Architecture, queries: Tensor, keys: Tensor, values: Tensor, window: int | None
-) -> Tensor:
+def attend_fused(layer: Logits, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Attended:
+    """In one call, where there is a kernel for it. `bias` broadcasts against `[head, group, row, key]`."""
+    if not _is_fused(layer, queries):
+        return _tiled(layer, queries, keys, values, False, None, bias, None)
+    # The kernels read the keys once for each group, and are at their best with many rows.
+    shape = queries.shape[1:3]
+    if bias is None or bias.shape[1:3] == (1, 1):
+        output, lse = kernels.attention(queries.flatten(1, 2)[:, None], keys, values, bias, False, layer.scale)
+        return Attended(output[:, 0].unflatten(1, shape), lse[:, 0].unflatten(1, shape))
+    if shape[0] > shape[1]:
+        output, lse = kernels.attention(queries.transpose(1, 2), keys, values, bias.transpose(1, 2), False, layer.scale)
+        return Attended(output.transpose(1, 2), lse.transpose(1, 2))
+    return Attended(*kernels.attention(queries, keys, values, bias, False, layer.scale))
+
+
+def attend_causally(layer: Logits, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
     """A prefill's attention. It needs no log-sum-exp, which frees CUDA to use its fastest kernel."""
-    if queries.is_cuda and architecture.softcap is None and (window is None or window >= keys.shape[1]):
+    is_square = queries.shape[2] == keys.shape[1] and (window is None or window >= keys.shape[1])
+    if queries.is_cuda and layer.softcap is None and is_square:
         keys, values = (x[:, None].expand_as(queries) for x in (keys, values))
-        return torch.nn.functional.scaled_dot_product_attention(
-            queries, keys, values, is_causal=True, scale=architecture.scale
-        )
-    return attend(architecture, queries, keys, values, causal=True, window=window).output
+        with sdpa_kernel(BACKENDS):
+            return torch.nn.functional.scaled_dot_product_attention(
+                queries, keys, values, is_causal=True, scale=layer.scale
+            )
+    return attend(layer, queries, keys, values, causal=True, window=window).output
 
 
 def merge(first: Attended, second: Attended) -> Attended:
@@ -101,46 +133,73 @@ def merge(first: Attended, second: Attended) -> Attended:
     return Attended(output.to(first.output.dtype), torch.logaddexp(first.lse, second.lse))
 
 
-def logits(architecture: Architecture, queries: Tensor, keys: Tensor, factor: float = 1.0) -> Tensor:
+def logits(layer: Logits, queries: Tensor, keys: Tensor, factor: float = 1.0) -> Tensor:
     """`[head, group, row, key]` in float32, times `factor`."""
-    cap = architecture.softcap
-    scaled = queries.float() * (architecture.scale * (factor if cap is None else 1 / cap))
-    result = product(scaled.flatten(1, 2), keys.float()).unflatten(1, queries.shape[1:3])
+    cap, rows = layer.softcap, queries.flatten(1, 2)
+    scale = layer.scale * (factor if cap is None else 1 / cap)
+    if queries.is_cuda and queries.dtype == keys.dtype != torch.float32:  # as exact, and on the tensor cores
+        result = torch.bmm(rows, keys.mT, out_dtype=torch.float32).mul_(scale)
+    else:
+        result = product(rows.float() * scale, keys.float())
+    result = result.unflatten(1, queries.shape[1:3])
     return result if cap is None else result.tanh() * (cap * factor)
 
 
-def _fills_tiles(n_queries: int, n_keys: int) -> bool:
-    """Whether one head has enough work to repay a Python call of its own."""
-    return n_queries >= 16 and n_keys >= 192 and n_queries * n_keys >= 2**15
+def _is_fused(layer: Logits, queries: Tensor) -> bool:
+    return layer.softcap is None and (queries.is_cuda or queries.is_cpu)
 
 
-def _fused_cuda(
-    queries: Tensor, keys: Tensor, values: Tensor, causal: bool, mask: Tensor | None, scale: float
-) -> Attended:
-    n_heads, group, n_rows, _ = queries.shape
-    keys, values = (x[:, None].expand(-1, group, -1, -1) for x in (keys, values))
-    if mask is not None:
-        mask = mask.expand(n_heads, group, n_rows, -1)
-    output, lse, _, _ = torch.ops.aten._scaled_dot_product_efficient_attention(
-        queries, keys, values, mask, True, 0.0, causal, scale=scale
-    )
-    return Attended(output, lse[..., :n_rows])  # the kernel pads it
+def _aligned(bias: Tensor) -> Tensor:
+    return torch.nn.functional.pad(bias, (0, -bias.shape[-1] % ALIGNMENT))[..., : bias.shape[-1]]
 
 
-def _tiles(queries: Tensor, n_keys: int, causal: bool) -> Iterator[tuple[slice, slice]]:
-    n_heads, group, n_rows, _ = queries.shape
-    heads = 1 if queries.is_cpu and _fills_tiles(group * n_rows, n_keys) else n_heads
-    rows = max(1, (CPU_TILE if queries.is_cpu else GPU_TILE) // (heads * group * n_keys), 192 // group)
-    if causal and queries.is_cpu:
-        rows = min(rows, CAUSAL_ROWS)
-    for head in range(0, n_heads, heads):
-        # Widest first: if each causal tile outgrew the last, malloc could reuse none, and would hold the whole matrix.
-        for row in reversed(range(0, n_rows, rows)):
-            yield slice(head, head + heads), slice(row, min(row + rows, n_rows))
+def _banded(layer: Logits, queries: Tensor, keys: Tensor, values: Tensor, window: int, bias: Tensor | None) -> Attended:
+    """Causal attention within a window. Each call sees only the keys that its rows can reach."""
+    n_rows, n_keys, device, parts = queries.shape[2], keys.shape[1], queries.device, []
+    for start in range(0, n_rows, WINDOW_ROWS):
+        rows = slice(start, min(start + WINDOW_ROWS, n_rows))
+        first, stop = n_keys - n_rows + rows.start, n_keys - n_rows + rows.stop
+        seen = slice(max(0, first - window + 1), stop)
+        age = torch.arange(first, stop, device=device)[:, None] - torch.arange(seen.start, stop, device=device)
+        mask = as_bias((age >= 0) & (age < window), queries.dtype)[None, None]
+        if bias is not None:
+            mask = _aligned(mask + bias.expand(-1, -1, n_rows, -1)[:, :, rows, seen])
+        parts.append(attend_fused(layer, queries[:, :, rows], keys[:, seen], values[:, seen], mask))
+    return Attended(*(torch.cat(pieces, 2) for pieces in zip(*parts, strict=True)))
+
+
+def _logit_tiles(
+    layer: Logits, queries: Tensor, keys: Tensor, causal: bool, window: int | None, bias: Tensor | None
+) -> Iterator[tuple[slice, slice, slice, Tensor]]:
+    """Heads, rows, keys and their logits in base 2, because torch's exp2 is twice as fast as its exp."""
+    (n_heads, group, n_rows, _), n_keys, device = queries.shape, keys.shape[1], queries.device
+    reach = n_keys if window is None else min(n_keys, 2 * window)
+    # On a CPU, a head with enough work to repay a Python call of its own gets one.
+    n_at_once = 1 if queries.is_cpu and group * n_rows >= 16 and group * n_rows * reach >= 2**15 else n_heads
+    tallest = max(1, (CPU_TILE if queries.is_cpu else GPU_TILE) // (n_at_once * group * reach), 192 // group)
+    if causal:
+        tallest = min(tallest, CAUSAL_ROWS if queries.is_cpu else tallest, max(window or tallest, CAUSAL_ROWS))
+        future = torch.full([min(tallest, n_rows)] * 2, -math.inf, device=device).triu_(1)
+    keys = keys if queries.is_cuda else keys.float().contiguous()
+    # Widest first: if each causal tile outgrew the last, malloc could reuse none, and would hold the whole matrix.
+    for head, row in itertools.product(range(0, n_heads, n_at_once), reversed(range(0, n_rows, tallest))):
+        heads, rows = slice(head, head + n_at_once), slice(row, min(row + tallest, n_rows))
+        height = rows.stop - rows.start
+        stop = n_keys - n_rows + rows.stop if causal else n_keys
+        seen = slice(0 if window is None else max(0, stop - height - window + 1), stop)
+        weights = logits(layer, queries[heads, :, rows], keys[heads, seen], LOG2_E)
+        if causal:
+            weights[..., -height:].add_(future[:height, :height])
+        if window is not None:
+            ends = torch.arange(stop - height, stop, device=device)[:, None]
+            weights.masked_fill_(ends - torch.arange(seen.start, stop, device=device) >= window, -math.inf)
+        if bias is not None:
+            weights.add_(bias.expand(n_heads, -1, n_rows, -1)[heads, :, rows, seen], alpha=LOG2_E)
+        yield heads, rows, seen, weights
 
 
 def _tiled(
-    architecture: Architecture,
+    layer: Logits,
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -149,33 +208,13 @@ def _tiled(
     bias: Tensor | None,
     visit: Callable[[Tile], None] | None,
 ) -> Attended:
-    n_heads, _, n_rows, _ = queries.shape
-    n_keys, device = keys.shape[1], queries.device
-    keys, values = keys.float().contiguous(), values.float().contiguous()
-    output = torch.empty_like(queries)
-    peaks, totals = torch.empty(2, *queries.shape[:-1], 1, device=device)
-    future = None
-    for heads, rows in _tiles(queries, n_keys, causal):
-        height = rows.stop - rows.start
-        stop = n_keys - n_rows + rows.stop if causal else n_keys
-        seen = slice(0 if window is None else max(0, stop - height - window + 1), stop)
-        # Base 2, because torch's exp2 is several times faster than its exp.
-        weights = logits(architecture, queries[heads, :, rows], keys[heads, seen], LOG2_E)
-        if causal:
-            if future is None or len(future) < height:
-                future = torch.full((height, height), -math.inf, device=device).triu_(1)
-            weights[..., -height:].add_(future[:height, :height])
-        if window is not None:
-            distance = torch.arange(stop - height, stop, device=device)[:, None] - torch.arange(
-                seen.start, stop, device=device
-            )
-            weights.masked_fill_(distance >= window, -math.inf)
-        if bias is not None:
-            weights.add_(bias.expand(n_heads, n_rows, -1)[heads, None, rows])
+    output, values = torch.empty_like(queries), values.float().contiguous()
+    peaks, totals = torch.empty(2, *queries.shape[:-1], 1, device=queries.device)
+    for heads, rows, seen, weights in _logit_tiles(layer, queries, keys, causal, window, bias):
         peak = weights.amax(-1, keepdim=True)
         total = weights.sub_(peak).exp2_().sum(-1, keepdim=True)
         mixed = product(weights.flatten(1, 2), values[heads, seen].mT)
-        torch.div(mixed.unflatten(1, (-1, height)), total, out=output[heads, :, rows])
+        torch.div(mixed.unflatten(1, weights.shape[1:3]), total, out=output[heads, :, rows])
         peaks[heads, :, rows], totals[heads, :, rows] = peak, total
         if visit is not None:
             peak = peak[..., 0] / LOG2_E

@@ -1,5 +1,6 @@
 """One cell's cache: keys and values, often shared with other cells, and a mask of its own."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -26,6 +27,7 @@ class Pairs:
     keep: Tensor  # [head, slot]
     positions: Tensor  # [head, slot], as the keys are rotated
     origins: Tensor  # [head, slot], the positions that the tokens entered at
+    bias: Tensor | None = None  # [head, slot], added to the logits of these keys
 
     @staticmethod
     def whole(keys: Tensor, values: Tensor, start: int = 0) -> "Pairs":
@@ -38,8 +40,9 @@ class Pairs:
             positions,
         )
 
-    def parts(self) -> tuple[Tensor, ...]:
-        return self.keys, self.values, self.keep, self.positions, self.origins
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Pairs":
+        """With one change to the heads or slots of every tensor."""
+        return replace(self, **{name: change(x) for name, x in vars(self).items() if x is not None})
 
     def masked(self, keep: Tensor) -> "Pairs":
         return replace(self, keep=keep.to(self.keys.device))
@@ -49,15 +52,23 @@ class Pairs:
         return ~(self.keys.sum(-1, dtype=torch.float32) + self.values.sum(-1, dtype=torch.float32)).isfinite()
 
     def followed_by(self, later: "Pairs") -> "Pairs":
-        return Pairs(*(torch.cat(both, 1) for both in zip(self.parts(), later.parts(), strict=True)))
+        def part(pairs: Pairs, name: str) -> Tensor:
+            x = getattr(pairs, name)
+            return pairs.keys.new_zeros(pairs.keep.shape) if x is None else x
+
+        names = (name for name, x in vars(self).items() if x is not None or getattr(later, name) is not None)
+        return Pairs(**{name: torch.cat([part(self, name), part(later, name)], 1) for name in names})
 
     def last(self, count: int) -> "Pairs":
-        return Pairs(*(part[:, max(0, part.shape[1] - count) :].contiguous() for part in self.parts()))
+        return self.map(lambda x: x[:, max(0, x.shape[1] - count) :].contiguous())
 
     def compacted(self) -> "Pairs":
         """Without the slots that no head needs. A head that keeps fewer ends in masked ones."""
-        index = kept_first(self.keep, int(self.keep.sum(1).max()))
-        return Pairs(*(take(part, index) for part in self.parts()))
+        counts = self.keep.sum(1).tolist()
+        if min(counts) == self.keep.shape[1]:
+            return self
+        index = kept_first(self.keep, max(counts))
+        return self.map(lambda x: take(x, index))
 
 
 @dataclass(frozen=True, eq=False)

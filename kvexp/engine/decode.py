@@ -1,119 +1,159 @@
-"""Greedy decoding of a batch that sequences join and leave at any step."""
+"""Decoding of a batch that sequences join and leave at any step."""
 
 import math
 import time
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
-from kvexp.engine.batch import Batch, Seat
-from kvexp.engine.editor import CacheEditor
+from kvexp.engine import forcing
+from kvexp.engine.batch import Batch
+from kvexp.engine.drafts import Drafter
+from kvexp.engine.editor import CacheEditor, Fed
+from kvexp.engine.sequence import Sequence
 from kvexp.errors import GuardError, KvexpError
 from kvexp.models.model import QKV, Model
 
-QUESTION_TOKENS = 2048  # in one pass
-
-
-class Evictor(Protocol):
-    """Compresses one sequence's cache while it decodes."""
-
-    def after_pass(self, qkvs: list[QKV], end: int, cache: CacheEditor) -> None:
-        """`qkvs` are this sequence's alone, and `end` is its next position."""
-
-
-@dataclass(eq=False)
-class Sequence(Seat):
-    question: list[int]
-    max_new_tokens: int
-    evictor: Evictor | None = None
-    # A follower is fed its leader's tokens, and measures how far its own predictions are from the leader's.
-    leader: "Sequence | None" = None
-
-    tokens: list[int] = field(default_factory=list, init=False)
-    first_logprobs: dict[int, float] = field(default_factory=dict, init=False)
-    divergence: float = field(default=0.0, init=False)  # summed over tokens
-    agreements: int = field(default=0, init=False)
-    seconds: dict[str, float] = field(default_factory=lambda: {"question": 0.0, "decode": 0.0}, init=False)
-    error: KvexpError | None = field(default=None, init=False)
-
 
 class Decoder:
+    """After it has raised, neither it nor its sequences can go on."""
+
     def __init__(self, model: Model) -> None:
-        self.model = model
-        self.batch = Batch(model)
-        self.live: list[Sequence] = self.batch.seats  # type: ignore[assignment]
+        self.model, self.batch = model, Batch(model)
+        self.drafter: Drafter | None = Drafter(model.device.type)
+        self.live: list[Sequence] = []
 
+    @property
+    def nbytes(self) -> int:
+        return self.batch.nbytes
+
+    @torch.no_grad()
     def admit(self, sequences: list[Sequence]) -> list[Sequence]:
-        """Feed the questions, and return the sequences that end at once. A follower comes with its leader."""
-        logits, start = [], len(self.live)
-        step = max(1, QUESTION_TOKENS // max(len(sequence.question) for sequence in sequences))
-        for first in range(0, len(sequences), step):
-            some = sequences[first : first + step]
-            self.live += some
-            logits.append(self._feed([sequence.question for sequence in some], "question"))
-        joined = torch.cat(logits)
-        best = joined.log_softmax(-1).topk(min(5, joined.shape[1]))
-        for sequence, tokens, logprobs in zip(sequences, best.indices.tolist(), best.values.tolist(), strict=True):
-            sequence.first_logprobs = dict(zip(tokens, logprobs, strict=True))
-        return self._advance(start, joined)
-
-    def step(self) -> list[Sequence]:
-        """One more token for every live sequence. Returns those that end."""
-        return self._advance(0, self._feed([sequence.tokens[-1:] for sequence in self.live], "decode"))
-
-    def _feed(self, tokens: list[list[int]], phase: str) -> Tensor:
-        began, start = time.perf_counter(), len(self.live) - len(tokens)
-        qkvs: list[QKV] | None = [] if any(sequence.evictor for sequence in self.live[start:]) else None
-        logits = self.batch.feed(tokens, qkvs)
-        for row, sequence in enumerate(self.live[start:]):
-            if sequence.evictor is not None and qkvs is not None:
-                self._evict(start + row, sequence.evictor, [_one(qkv, row, len(tokens[row])) for qkv in qkvs])
-        self.model.synchronize()
-        share = (time.perf_counter() - began) / len(tokens)
-        for sequence in self.live[start:]:
-            sequence.seconds[phase] += share
-        return logits
-
-    def _evict(self, slot: int, evictor: Evictor, qkvs: list[QKV]) -> None:
-        sequence = self.live[slot]
-        try:
-            evictor.after_pass(qkvs, sequence.position, CacheEditor(self.batch, slot))
-        except KvexpError as error:
-            sequence.error = error
-
-    def _advance(self, start: int, logits: Tensor) -> list[Sequence]:
-        sequences = self.live[start:]
-        peaks, choices = (x.tolist() for x in logits.max(-1))
-        rows = {sequence: row for row, sequence in enumerate(sequences)}
-        following = [(row, rows[sequence.leader]) for sequence, row in rows.items() if sequence.leader is not None]
-        if following:
-            own, led = (logits[list(side)].log_softmax(-1) for side in zip(*following, strict=True))
-            divergences = (led.exp() * (led - own)).sum(-1).clamp(min=0).tolist()
-            for (row, leader), divergence in zip(following, divergences, strict=True):
-                sequences[row].divergence += divergence
-                sequences[row].agreements += choices[row] == choices[leader]
-                choices[row] = choices[leader]
-        for row, sequence in enumerate(sequences):
-            sequence.tokens.append(choices[row])
-            if not math.isfinite(peaks[row]):
-                sequence.error = GuardError(f"the logits are not finite in {self.model.dtype}; try a wider model.dtype")
-        ended = []
-        for slot in reversed(range(start, len(self.live))):
-            sequence = self.live[slot]
-            if sequence.leader is not None:
-                sequence.error = sequence.error or sequence.leader.error
-            if sequence.error is not None:
-                self.batch.tails.clear(slot)
-            elif sequence.tokens[-1] not in self.model.end_tokens and len(sequence.tokens) < sequence.max_new_tokens:
-                continue
-            ended.append(sequence)
-            self.batch.remove(slot)
+        """Feed what is known of each, and return those that end at once. A follower comes with its leader."""
+        ranks = {key: rank for rank, key in enumerate(dict.fromkeys(sequence.cache_key for sequence in sequences))}
+        sequences = sorted(sequences, key=lambda s: (s.leader is not None, s.forced, ranks[s.cache_key]))
+        self.live += sequences
+        with self._timed(sequences, "question"):
+            self.batch.add(sequences)
+        measurer, ended = forcing.Measurer(self.model, sequences), []
+        for are_led in (False, True):
+            for bundle in forcing.bundles([s for s in sequences if (s.leader is not None) == are_led]):
+                for sequence in bundle:
+                    sequence.error = sequence.leader and sequence.leader.error
+                with self._timed(bundle, "question"):
+                    while fed := {s: chunk for s in bundle if not s.error and (chunk := forcing.next_chunk(s))}:
+                        self._force(fed, measurer)
+                    ended += self._retire(bundle)
         return ended
 
+    @torch.no_grad()
+    def step(self) -> list[Sequence]:
+        """At least one more token for every live sequence. Returns those that end."""
+        live = list(self.live)
+        with self._timed(live, "decode"):
+            for group in self.batch.groups:
+                group.tidy()
+            drafts = self.drafter.propose(live) if self.drafter else [[]] * len(live)
+            fed = {sequence: sequence.tokens[-1:] + draft for sequence, draft in zip(live, drafts, strict=True)}
+            hidden, qkvs, rows = self._feed(fed)
+            choices = self._choose(self.model.logits(hidden), {sequence: row.start for sequence, row in rows.items()})
+            for (sequence, row), draft in zip(list(rows.items()), drafts, strict=True):
+                known = len(sequence.tokens)
+                for index, guess in zip(row, [*draft, None], strict=True):
+                    self._append(sequence, choices[index])
+                    if choices[index] != guess or self._has_ended(sequence):
+                        break
+                rows[sequence] = row[: len(sequence.tokens) - known]
+                if self.drafter:
+                    self.drafter.learn(sequence, sequence.tokens[known:])
+            self._accept(qkvs, rows)
+            return self._retire(live)
 
-def _one(qkv: QKV, row: int, n_tokens: int) -> QKV:
-    one = slice(row, row + 1)
-    queries, keys, values, hidden = (x[one, ..., :n_tokens, :] for x in qkv[1:])
-    return QKV(qkv.number, queries, keys, values, hidden)
+    def _feed(self, fed: dict[Sequence, list[int]]) -> tuple[Tensor, dict[int, QKV], dict[Sequence, range]]:
+        qkvs: dict[int, QKV] = {}
+        hidden = self.batch.feed(fed, qkvs if any(sequence.evictor for sequence in fed) else None)
+        bounds = pairwise(accumulate(map(len, fed.values()), initial=0))
+        return hidden, qkvs, {sequence: range(*both) for sequence, both in zip(fed, bounds, strict=True)}
+
+    def _force(self, fed: dict[Sequence, list[int]], measurer: forcing.Measurer) -> None:
+        hidden, qkvs, rows = self._feed(fed)
+        firsts = {}  # the row that predicts a sequence's first token
+        for sequence, row in rows.items():
+            lead = len(sequence.question) - 1 - sequence.n_fed
+            if 0 <= lead < len(row):
+                firsts[sequence] = row[lead]
+            if sequence.forced and lead < len(row):
+                measurer.measure(sequence, max(0, -lead), hidden[row[max(0, lead)] : row.stop])
+                if not math.isfinite(sequence.nll):
+                    sequence.error = self._not_finite()
+        if firsts:
+            logits = self.model.logits(hidden[torch.tensor(list(firsts.values())).to(hidden.device)])
+            logprobs, tokens = (x.tolist() for x in logits.log_softmax(-1).topk(min(5, logits.shape[1])))
+            choices = self._choose(logits, {sequence: row for row, sequence in enumerate(firsts)})
+            for row, sequence in enumerate(firsts):
+                sequence.first_logprobs = dict(zip(tokens[row], logprobs[row], strict=True))
+                if not (sequence.tokens or sequence.forced):
+                    self._append(sequence, choices[row])
+        self._accept(qkvs, rows)
+
+    def _choose(self, logits: Tensor, rows: dict[Sequence, int]) -> list[int]:
+        """A token for each row of `logits`; -1 where they are not finite."""
+        peaks, choices = logits.max(-1)
+        for sampling in dict.fromkeys(sequence.sampling for sequence in rows if sequence.sampling):
+            same = [sequence for sequence in rows if sequence.sampling == sampling]
+            index = torch.tensor([rows[sequence] for sequence in same]).to(logits.device)
+            choices[index] = sampling.draw(logits[index], [s.seed for s in same], [len(s.tokens) for s in same])
+        return torch.where(peaks.isfinite(), choices, -1).tolist()
+
+    def _append(self, sequence: Sequence, token: int) -> None:
+        if token < 0:
+            sequence.error = self._not_finite()
+        else:
+            sequence.tokens.append(token)
+
+    def _not_finite(self) -> KvexpError:
+        return GuardError(f"the logits are not finite in {self.model.dtype}; try a wider model.dtype")
+
+    def _accept(self, qkvs: dict[int, QKV], rows: dict[Sequence, range]) -> None:
+        self.batch.accept({sequence: len(row) for sequence, row in rows.items()})
+        kinds: dict[Hashable, list[Sequence]] = defaultdict(list)
+        for sequence in rows:
+            if sequence.evictor is not None and not sequence.error:
+                kinds[sequence.evictor.kind].append(sequence)
+        for same in kinds.values():
+            evictors = [sequence.evictor for sequence in same if sequence.evictor]
+            try:
+                evictors[0].after_pass(evictors, Fed(qkvs, [rows[sequence] for sequence in same]), self._editor(same))
+            except KvexpError as error:
+                for sequence in same:
+                    sequence.error = error.with_traceback(None)
+
+    def _editor(self, sequences: list[Sequence]) -> CacheEditor:
+        return CacheEditor(next(group for group in self.batch.groups if group.layer.kind == "full"), sequences)
+
+    def _has_ended(self, sequence: Sequence) -> bool:
+        if sequence.error or sequence.forced:
+            return True
+        return sequence.tokens[-1] in self.model.end_tokens or len(sequence.tokens) >= sequence.max_new_tokens
+
+    def _retire(self, sequences: list[Sequence]) -> list[Sequence]:
+        ended = [sequence for sequence in sequences if self._has_ended(sequence)]
+        if evicted := [sequence for sequence in ended if sequence.evictor and not sequence.error]:
+            for _, caches in self._editor(evicted).split([True] * len(evicted)):
+                caches.record()
+        self.batch.remove(ended)
+        gone = set(ended)
+        self.live[:] = [sequence for sequence in self.live if sequence not in gone]
+        return ended
+
+    @contextmanager
+    def _timed(self, sequences: list[Sequence], phase: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.model.synchronize()
+        for sequence in sequences:
+            sequence.seconds[phase] += (time.perf_counter() - began) / len(sequences)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kvexp.models import kernels
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -30,7 +32,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     if len(b) == 1 and has_onednn(b) and not (a.requires_grad or b.requires_grad):
         # With gaps between its rows or columns, oneDNN takes a reference kernel that is 1000 times slower.
         matrix = b[0] if b[0].T.is_contiguous() else b[0].contiguous()
-        return torch.ops.mkldnn._linear_pointwise(a, matrix, None, "none", [], "")
+        return kernels.linear(a, matrix)
     return a @ b.mT
 
 
@@ -40,7 +42,7 @@ class PackedLinear(nn.Linear):
     def __init__(self, layer: nn.Linear) -> None:
         nn.Module.__init__(self)
         self.in_features, self.out_features, self.bias = layer.in_features, layer.out_features, layer.bias
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 256)
+        self.packed = kernels.packed(layer.weight.detach())
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -49,7 +51,7 @@ class PackedLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if x.requires_grad and torch.is_grad_enabled():
             return _WithGradient.apply(x, self)
-        return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
+        return kernels.linear(x, self.packed, self.bias)
 
 
 class _WithGradient(torch.autograd.Function):

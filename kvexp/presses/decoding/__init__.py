@@ -2,4 +2,6 @@
 
 from kvexp.presses.decoding.cam import CAM
 from kvexp.presses.decoding.periodic import Decoding
-from kvexp.presses.decoding.threshold import Threshold
+from kvexp.presses.decoding.threshold import DMS
+
+Threshold = DMS  # after the allocator that it continues

@@ -1,25 +1,28 @@
 """DMS while decoding: a token is tested once, as it leaves the window."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
+import numpy as np
 import torch
 from pydantic import model_validator
 from torch import Tensor
+from torch.nn.functional import pad
 
-from kvexp.engine.editor import CacheEditor
-from kvexp.engine.layer import Layer
-from kvexp.models.model import QKV
-from kvexp.presses import guards
+from kvexp.engine.editor import CacheEditor, Fed
+from kvexp.engine.pages import on
+from kvexp.engine.tails import PAGE
+from kvexp.presses.adjusters.base import scaled
 from kvexp.presses.component import Natural
-from kvexp.presses.decoding.base import DecodingRule, Eviction
-from kvexp.presses.decoding.scoring import blank_layers, pass_layer
+from kvexp.presses.decoding import passes
+from kvexp.presses.decoding.base import DecodingRule, Eviction, blank_layers
 from kvexp.presses.scorers.base import Protected, Scorer, refuse_replay
 from kvexp.presses.scoring import Prefilled
-from kvexp.presses.structure import scaled
 
 
-class Threshold(DecodingRule):
+class DMS(DecodingRule):
+    """https://arxiv.org/abs/2506.05345"""
+
     threshold: float
     sliding_window_size: Natural = 128
     decoding: bool = True
@@ -39,29 +42,42 @@ class Threshold(DecodingRule):
     def probes(self) -> tuple[Scorer, ...]:
         return (self.scorer,)
 
-    def start(self, prefilled: Prefilled, structural: Tensor | None, demotion: float) -> Eviction:
+    def start(self, prefilled: Prefilled, factors: Tensor | None) -> Eviction:
         scores = prefilled.values(self.scorer)
-        if structural is not None:
-            scores = torch.where(structural, scaled(scores, demotion), scores)
-        low = scores[..., -self.sliding_window_size :] < self.threshold
-        return ThresholdEviction(self, blank_layers(prefilled.context), low, scores.shape[2])
+        low = ((scores if factors is None else scaled(scores, factors)) < self.threshold) & (not self.protect_prompt)
+        window = pad(low, (self.sliding_window_size, 0))[..., -self.sliding_window_size :]
+        return DMSEviction(self, blank_layers(prefilled), window, scores.shape[2])
 
 
 @dataclass(eq=False)
-class ThresholdEviction(Eviction):
-    rule: Threshold
-    blanks: dict[int, Layer]
-    low: Tensor  # [layer, head, token], for the tokens still in the window
+class DMSEviction(Eviction):
+    rule: DMS
+    low: Tensor  # [layer, head, token], for the tokens in the window
     end: int  # the position after them
+    n_hidden: int = field(default=0, init=False)  # passes that have hidden pairs without freeing their slots
 
-    def evict(self, qkvs: list[QKV], end: int, cache: CacheEditor) -> None:
-        layers = (pass_layer(blank, qkvs[number], end) for number, blank in self.blanks.items())
-        scores = torch.stack([self.rule.scorer.score(layer).to(self.low.device) for layer in layers])
-        guards.check_scores(scores, (*self.low.shape[:2], qkvs[0].keys.shape[2]), list(self.blanks))
-        # Pairs that a transform appended have no score, and stay.
-        unscored = self.low.new_zeros(*self.low.shape[:2], end - scores.shape[2] - self.end)
-        low = torch.cat([self.low, unscored, scores < self.rule.threshold], 2)
-        n_leaving = max(0, low.shape[2] - self.rule.sliding_window_size)
-        self.low, self.end = low[..., n_leaving:], end
-        if low[..., :n_leaving].any():
-            cache.hide(end - low.shape[2], dict(zip(self.blanks, low[..., :n_leaving], strict=True)))
+    def evict(self, evictions: list[Self], fed: Fed, caches: CacheEditor) -> None:
+        rule, ends = self.rule, [sequence.position for sequence in caches.sequences]
+        low = passes.token_scores(rule.scorer, [eviction.blanks for eviction in evictions], fed, ends) < rule.threshold
+        rows = passes.packed(fed)
+        if rule.protect_prompt:
+            answering = [sequence.n_fed > len(sequence.question) for sequence in caches.sequences]
+            low &= on(low.device, np.repeat(answering, list(map(len, rows))))[:, None]
+        shapes = [(len(some), end - e.end) for some, end, e in zip(rows, ends, evictions, strict=True)]
+        for indices, some in caches.split(shapes):
+            new = low[:, on(low.device, np.array([rows[index] for index in indices]))].mT
+            self._slide([evictions[index] for index in indices], new, shapes[indices[0]][1], some)
+        for indices, some in caches.split(eviction.n_hidden >= PAGE or None for eviction in evictions):
+            some.rewrite(lambda _, pairs: pairs)
+            for index in indices:
+                evictions[index].n_hidden = 0
+
+    def _slide(self, evictions: list[Self], new: Tensor, steps: int, caches: CacheEditor) -> None:
+        """`new` is `[layer, sequence, head, token]`. Pairs that a transform appended have no score, and stay."""
+        old = torch.stack([eviction.low for eviction in evictions], 1)
+        low = torch.cat([old, pad(new.to(old.device), (steps - new.shape[3], 0))], 3)
+        hides = bool(low[..., :steps].any())
+        if hides:
+            caches.hide([eviction.end - self.rule.sliding_window_size for eviction in evictions], low[..., :steps])
+        for eviction, window in zip(evictions, low[..., steps:].unbind(1), strict=True):
+            eviction.low, eviction.end, eviction.n_hidden = window, eviction.end + steps, eviction.n_hidden + hides
