@@ -12,7 +12,7 @@ from kvexp.engine.attention import as_bias, attend, merge
 @pytest.mark.parametrize("seed", range(24))
 def test_attention_and_its_log_sum_exp(tiny, seed):
     draw, generator = random.Random(seed), torch.Generator().manual_seed(seed)
-    architecture = replace(tiny.model.architecture, softcap=draw.choice([None, None, 3.0]))
+    architecture = replace(tiny.model.architecture.layers[0], softcap=draw.choice([None, None, 3.0]))
     n_keys = draw.choice([1, 7, 200, 700])
     n_rows, causal = draw.choice([1, n_keys, draw.randint(1, n_keys)]), draw.random() < 0.5
     window = draw.choice([None, 5]) if causal else None
