@@ -48,6 +48,7 @@ class Routing:
         first_rows = on(device, table.reshape(len(counts), heads, 1, -1) * self.n_rows)[on(device, sequences)]
         within = on(device, places[:, None, None, None] * group + np.arange(group)[:, None])
         self.table = (first_rows + within).flatten(0, 2)  # [token and head and group, block]
+        self.bags = torch.arange(0, self.table.numel(), self.table.shape[1], device=device)
         self.empty = like.new_zeros(self.n_rows, layer.head_dim), torch.full([self.n_rows], -torch.inf, device=device)
 
     def attend(self, qkv: QKV, calls: Sequence[Call]) -> Tensor:
@@ -65,5 +66,6 @@ class Routing:
             sinks = qkv.sinks.float().expand(len(qkv.queries), -1, -1).reshape(-1, 1)
             shares = torch.cat([logits, sinks], 1).softmax(-1)[:, :-1]
         pieces = torch.cat([*outputs, self.empty[0]])
-        merged = embedding_bag(self.table, pieces, per_sample_weights=shares.to(pieces.dtype), mode="sum")
+        weights = shares.to(pieces.dtype).flatten()
+        merged = embedding_bag(self.table.flatten(), pieces, self.bags, per_sample_weights=weights, mode="sum")
         return merged.view(qkv.queries.shape)

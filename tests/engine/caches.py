@@ -8,6 +8,9 @@ import torch
 from kvexp.engine.decode import Decoder
 from kvexp.engine.pages import SharedCache
 from kvexp.engine.prefill import ContextTokens, prefill
+from kvexp.engine.sequence import Sequence
+from kvexp.presses.budget import Budget
+from kvexp.presses.scoring import score_context
 
 
 def tokens(length, seed=0):
@@ -35,6 +38,18 @@ def shared(model, context, masks, **changes):
         for mask in masks
     ]
     return SharedCache(members, context)
+
+
+def pressed(lab, spec, context, question, max_new_tokens, **options):
+    """A sequence under a preset."""
+    cell, prompt = (
+        lab.cell(spec),
+        ContextTokens(tokens=tuple(context), texts=("x",) * len(context), encode=lambda text: tokens(len(text))),
+    )
+    budget = Budget(cell.settings.ratio or 0.0)
+    scored = score_context(lab.model, prompt, cell.press.scorers(budget))
+    cache = SharedCache([cell.press.compress(scored, budget).cache])
+    return Sequence(cache, 0, question, max_new_tokens, cell.press.start_decoding(scored), **options)
 
 
 def finish(model, sequences, decoder=None):

@@ -55,7 +55,9 @@ def test_sequences_that_come_and_go_get_the_stock_models_answers(pair, seed, mon
         logprobs = stock_logprobs(naive, context, mask, sequence)
         assert sequence.tokens == logprobs.argmax(-1).tolist()
         assert len(sequence.tokens) == sequence.max_new_tokens or sequence.tokens[-1] in model.end_tokens
-        assert sequence.first_logprobs == pytest.approx({t: logprobs[0, t] for t in sequence.first_logprobs}, abs=1e-3)
+        assert sequence.first_logprobs == pytest.approx(
+            {t: float(logprobs[0, t]) for t in sequence.first_logprobs}, abs=1e-3
+        )
 
 
 def test_forced_answers_are_measured_in_one_pass(tiny, naive):
@@ -69,9 +71,9 @@ def test_forced_answers_are_measured_in_one_pass(tiny, naive):
     assert tiny.model.forward_passes - before == 2
     whole, masked = (stock_logprobs(naive, context, mask, leader) for mask in masks)
     assert [leader.nll, follower.nll] == pytest.approx(
-        [-x[range(200), answer].sum() for x in (whole, masked)], rel=1e-5
+        [-float(x[range(200), answer].sum()) for x in (whole, masked)], rel=1e-5
     )
-    assert follower.divergence == pytest.approx((whole.exp() * (whole - masked)).sum(), rel=1e-3)
+    assert follower.divergence == pytest.approx(float((whole.exp() * (whole - masked)).sum()), rel=1e-3)
     assert follower.agreements == (whole.argmax(-1) == masked.argmax(-1)).sum() < 200
 
 

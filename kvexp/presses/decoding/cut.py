@@ -108,9 +108,9 @@ class Cut:
             layer = replace(layer, heads=slice(head, head + len(rows)))
             if queries is not None and positions is not None:
                 layer = replace(layer, queries=queries[some], query_positions=positions[some])
-            found = self.scorer.at(Budget.of_pairs(self.target, int(counts[sequence].max())).ratio).score(layer)
+            found = self.scorer.at(Budget.of_pairs(self.target, int(counts[sequence].max())).ratio).run(layer)
             guards.check_scores(found[None], (1, len(rows), count), (number,))
-            raw[some, :count] = found.float().to(device)
+            raw[some, :count] = found.to(device)
         return raw
 
     def _scored_together(self, counts: np.ndarray) -> list[np.ndarray]:

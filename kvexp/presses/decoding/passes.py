@@ -68,8 +68,8 @@ def token_scores(scorer: Scorer, blanks: list[dict[int, Layer]], fed: Fed, ends:
     device, found = fed.qkvs[next(iter(blanks[0]))].keys.device, []
     for layers, *both in zip(blanks, rows, positions, strict=False):
         indices = on(device, np.stack(both))
-        scores = [scorer.score(_pass_layer(blank, fed, indices, int(both[1][-1]) + 1)) for blank in layers.values()]
-        found.append(torch.stack([x.float().to(device) for x in scores]))
+        scores = [scorer.run(_pass_layer(blank, fed, indices, int(both[1][-1]) + 1)) for blank in layers.values()]
+        found.append(torch.stack([x.to(device) for x in scores]))
         check_scores(found[-1], (len(layers), fed.qkvs[next(iter(layers))].keys.shape[1], len(both[0])), list(layers))
     return torch.cat(found, 2).mT
 

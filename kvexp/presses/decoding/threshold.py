@@ -63,21 +63,28 @@ class DMSEviction(Eviction):
         if rule.protect_prompt:
             answering = [sequence.n_fed > len(sequence.question) for sequence in caches.sequences]
             low &= on(low.device, np.repeat(answering, list(map(len, rows))))[:, None]
-        shapes = [(len(some), end - e.end) for some, end, e in zip(rows, ends, evictions, strict=True)]
+        shapes = [
+            (end - eviction.end, len(some), eviction.low.shape[2], sequence.n_fed < len(sequence.question))
+            for eviction, sequence, some, end in zip(evictions, caches.sequences, rows, ends, strict=True)
+        ]
         for indices, some in caches.split(shapes):
+            steps, n_scored, _, is_asking = shapes[indices[0]]
             new = low[:, on(low.device, np.array([rows[index] for index in indices]))].mT
-            self._slide([evictions[index] for index in indices], new, shapes[indices[0]][1], some)
+            # Pairs that a transform appended have no score, and stay.
+            self._slide([evictions[index] for index in indices], pad(new, (steps - n_scored, 0)), is_asking, some)
         for indices, some in caches.split(eviction.n_hidden >= PAGE or None for eviction in evictions):
             some.rewrite(lambda _, pairs: pairs)
             for index in indices:
                 evictions[index].n_hidden = 0
 
-    def _slide(self, evictions: list[Self], new: Tensor, steps: int, caches: CacheEditor) -> None:
-        """`new` is `[layer, sequence, head, token]`. Pairs that a transform appended have no score, and stay."""
+    def _slide(self, evictions: list[Self], new: Tensor, is_asking: bool, caches: CacheEditor) -> None:
+        """`new` is `[layer, sequence, head, token]`. A question is one pass, however many pieces it is fed in."""
         old = torch.stack([eviction.low for eviction in evictions], 1)
-        low = torch.cat([old, pad(new.to(old.device), (steps - new.shape[3], 0))], 3)
-        hides = bool(low[..., :steps].any())
+        low = torch.cat([old, new.to(old.device)], 3)
+        n_leaving = 0 if is_asking else low.shape[3] - self.rule.sliding_window_size
+        hides = bool(low[..., :n_leaving].any())
         if hides:
-            caches.hide([eviction.end - self.rule.sliding_window_size for eviction in evictions], low[..., :steps])
-        for eviction, window in zip(evictions, low[..., steps:].unbind(1), strict=True):
-            eviction.low, eviction.end, eviction.n_hidden = window, eviction.end + steps, eviction.n_hidden + hides
+            caches.hide([eviction.end - old.shape[3] for eviction in evictions], low[..., :n_leaving])
+        for eviction, window in zip(evictions, low[..., n_leaving:].unbind(1), strict=True):
+            eviction.low, eviction.end = window, eviction.end + new.shape[3]
+            eviction.n_hidden += hides

@@ -22,7 +22,9 @@ class RKV(Scorer):
     similarity_threshold: float = Field(0.5, ge=-1, le=1)
 
     def score(self, layer: Layer) -> Tensor:
-        n_scored = layer.n_tokens - self.protects(layer.n_tokens, 0).window
+        n_scored = layer.n_tokens - self.ends(layer.n_tokens).window
+        if not n_scored:
+            return layer.positions * 0.0
         found = logits(layer.model.architecture, layer.queries[:, :, -self.window_size :], layer.keys[:, :n_scored])
         importance = found.amax(1).softmax(-1).mean(1)
         pooled = max_pool1d(importance, self.kernel_size, stride=1, padding=self.kernel_size // 2)[:, :n_scored]
@@ -30,7 +32,7 @@ class RKV(Scorer):
         return pad(mixed, (0, layer.n_tokens - n_scored))
 
     def protects(self, n_tokens: int, n_question: int) -> Protected:
-        return Protected(window=min(self.window_size, n_tokens - 1))
+        return Protected(window=self.window_size)
 
     def _redundancy(self, keys: Tensor) -> Tensor:
         units, (n_heads, n_tokens, _) = normalize(keys.float(), dim=-1), keys.shape
