@@ -97,7 +97,7 @@ class Batch:
             return plans[number].attend(qkv, number)
 
         inputs = on(model.device, np.stack([np.concatenate(list(fed.values())), positions])[..., None])
-        hidden = model.run(inputs[0], inputs[1], attention, long=sequences[0].long)
+        hidden = model.run(inputs[0], inputs[1], attention)
         assert hidden is not None
         return hidden[:, 0]
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kvexp.engine.decode import Decoder, Sequence
 from kvexp.engine.prefill import ContextTokens, prefill
-from kvexp.engine.shared import SharedCache
+from kvexp.engine.pages import SharedCache
 from kvexp.errors import KvexpError
 from kvexp.models import seam
 from kvexp.models.architecture import refusal

@@ -70,7 +70,7 @@ class SharedCache:
 
     def __init__(self, members: Sequence[Cache], tokens: Sequence[int] = ()) -> None:
         """`tokens` are the context's. They serve only for drafts."""
-        self.position, self.long = members[0].position, members[0].long
+        self.position = members[0].position
         self.text = "".join(map(chr, tokens))
         self.key = object()  # names this cache without keeping it alive
         self.layers = [_paged(same) for same in zip(*(member.layers for member in members), strict=True)]

@@ -58,7 +58,7 @@ class Sequence:
     def __post_init__(self) -> None:
         assert self.shared is not None
         self.tokens = list(self.tokens)
-        self.start, self.long = self.shared.position, self.shared.long
+        self.start = self.shared.position
         self.cache_key, self.context_text = self.shared.key, self.shared.text
 
     @property

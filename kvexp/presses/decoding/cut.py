@@ -14,7 +14,7 @@ from kvexp.engine.layer import Layer
 from kvexp.engine.pages import on
 from kvexp.presses import guards
 from kvexp.presses.allocators.base import Allocator
-from kvexp.presses.budget import Budget
+from kvexp.presses.budget import Budget, Ratio
 from kvexp.presses.scorers.base import Scorer
 from kvexp.presses.scorers.rkv import RKV
 from kvexp.presses.scorers.simple import KeyDiff, Knorm, StreamingLLM
@@ -53,8 +53,8 @@ class Cut:
         counts = np.reshape(pairs.keep.sum(1).tolist(), (len(self.members), -1))
         scores, budget = self.scores(number, pairs, counts), Budget.of_pairs(self.target, n_slots)
         kept = self.transform(number, pairs.masked(select(scores, self.allocator, budget).flatten(0, 1)), scores)
-        for member, longest in zip(self.members, counts.max(1), strict=True):
-            member.floors.update(budget.floors.keys() if longest > self.target else ())
+        if budget.floors:
+            self._count_floors(scores, counts, budget.ratio)
         guards.check_finite((kept.unsound() & kept.keep).any()[None], (number,))
         return kept
 
@@ -79,6 +79,13 @@ class Cut:
     def layer(self, member: Member, number: int, pairs: Pairs) -> Layer:
         held = {"keys": pairs.keys, "values": pairs.values, "positions": pairs.positions}
         return replace(member.blanks[number], **held, next_position=member.end)
+
+    def _count_floors(self, scores: Scores, counts: np.ndarray, ratio: Ratio) -> None:
+        """`select` counts them for all members together, so it is asked again for each."""
+        tensors = {name: x for name in ("raw", "protected", "factors", "valid") if (x := getattr(scores, name)) is not None}
+        for index in np.flatnonzero(counts.max(1) > self.target):
+            own = replace(scores, numbers=scores.numbers[:1], **{name: x[index, None] for name, x in tensors.items()})
+            select(own, self.allocator, Budget(ratio, self.members[index].floors))
 
     @cached_property
     def _factors(self) -> Tensor | None:
