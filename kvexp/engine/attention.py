@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kvexp.models import kernels
-from kvexp.models.linear import product
+from kvexp.models.linear import onednn_is_wider, product
 
 ALIGNMENT = 16  # CUDA's fused kernel wants a bias whose rows start at multiples of this
 LOG2_E = math.log2(math.e)
@@ -78,8 +78,9 @@ def attend(
     if n_keys == 0:
         return Attended(torch.zeros_like(queries), torch.full(queries.shape[:-1], -1e30, device=queries.device))
     window, mask = window if window and window < n_keys else None, None if bias is None else bias[:, None]
-    # On a CPU one walk over the tiles gives the weights and the output; on a GPU the fused kernel is faster still.
-    if not _is_fused(layer, queries) or (visit is not None and not queries.is_cuda):
+    # On a CPU, one walk over the tiles gives both weights and output, and the fused kernel multiplies through MKL.
+    tiles_win = visit is not None or (onednn_is_wider(queries) and _fills_tiles(queries, n_keys))
+    if not _is_fused(layer, queries) or (tiles_win and queries.is_cpu):
         return _tiled(layer, queries, keys, values, causal, window, mask, visit)
     if not causal:
         attended = attend_fused(layer, queries, keys, values, mask)
@@ -149,6 +150,12 @@ def _is_fused(layer: Logits, queries: Tensor) -> bool:
     return layer.softcap is None and (queries.is_cuda or queries.is_cpu)
 
 
+def _fills_tiles(queries: Tensor, n_keys: int) -> bool:
+    """Whether one head has enough work to repay a Python call of its own."""
+    n_queries = queries.shape[1] * queries.shape[2]
+    return n_queries >= 16 and n_keys >= 192 and n_queries * n_keys >= 2**15
+
+
 def _aligned(bias: Tensor) -> Tensor:
     return torch.nn.functional.pad(bias, (0, -bias.shape[-1] % ALIGNMENT))[..., : bias.shape[-1]]
 
@@ -174,9 +181,9 @@ def _logit_tiles(
     """Heads, rows, keys and their logits in base 2, because torch's exp2 is twice as fast as its exp."""
     (n_heads, group, n_rows, _), n_keys, device = queries.shape, keys.shape[1], queries.device
     reach = n_keys if window is None else min(n_keys, 2 * window)
-    # On a CPU, a head with enough work to repay a Python call of its own gets one.
-    n_at_once = 1 if queries.is_cpu and group * n_rows >= 16 and group * n_rows * reach >= 2**15 else n_heads
+    n_at_once = 1 if queries.is_cpu and _fills_tiles(queries, reach) else n_heads
     tallest = max(1, (CPU_TILE if queries.is_cpu else GPU_TILE) // (n_at_once * group * reach), 192 // group)
+    tallest -= tallest % 32 if tallest > 32 else 0  # so that threads get equal slabs
     if causal:
         tallest = min(tallest, CAUSAL_ROWS if queries.is_cpu else tallest, max(window or tallest, CAUSAL_ROWS))
         future = torch.full([min(tallest, n_rows)] * 2, -math.inf, device=device).triu_(1)

@@ -1,9 +1,11 @@
-"""Float32 matrix products on a CPU, through oneDNN.
+"""Float32 matrix products on a CPU, through oneDNN where that is faster.
 
 torch's default goes to MKL, which repacks the weights on every call and leaves AVX-512 unused on AMD processors.
+With AVX2 alone and many rows, MKL is the faster.
 """
 
 import ctypes
+import math
 import platform
 from typing import Any
 
@@ -13,6 +15,7 @@ from torch import Tensor, nn
 from kvexp.models import kernels
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+MANY_ROWS = 1024  # enough to repay unpacking a weight
 
 
 def reuse_freed_memory() -> None:
@@ -27,12 +30,19 @@ def has_onednn(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()
 
 
+def onednn_is_wider(x: Tensor) -> bool:
+    return has_onednn(x) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b.mT` for `[batch, rows, k]` and `[batch, columns, k]`."""
-    if len(b) == 1 and has_onednn(b) and not (a.requires_grad or b.requires_grad):
+    if len(b) == 1 and onednn_is_wider(b) and not (a.requires_grad or b.requires_grad):
         # With gaps between its rows or columns, oneDNN takes a reference kernel that is 1000 times slower.
         matrix = b[0] if b[0].T.is_contiguous() else b[0].contiguous()
         return kernels.linear(a, matrix)
+    if len(a) == len(b) == 1 and b.is_cpu:  # a slab for each thread: MKL shares out a thin product badly
+        n_slabs = math.gcd(a.shape[1], torch.get_num_threads())
+        return (a[0].unflatten(0, (n_slabs, -1)) @ b.mT.expand(n_slabs, -1, -1)).flatten(0, 1)[None]
     return a @ b.mT
 
 
@@ -51,6 +61,8 @@ class PackedLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if x.requires_grad and torch.is_grad_enabled():
             return _WithGradient.apply(x, self)
+        if x.numel() >= MANY_ROWS * self.in_features and not onednn_is_wider(x):
+            return nn.functional.linear(x, self.weight, self.bias)
         return kernels.linear(x, self.packed, self.bias)
 
 
