@@ -1,17 +1,67 @@
-"""How much a device can still hold."""
+"""How much memory a model's caches take, and how much its devices can still hold."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 import torch
+
+from kvexp.models.architecture import Architecture
+from kvexp.models.model import Model
+
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# By controller (version 2 names none): the limit, the usage, and the statistic of what can be reclaimed.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+# The CPU's and MPS's allocators and oneDNN raise a plain RuntimeError.
+_REFUSALS = ("allocate memory", "out of memory", "bad_alloc")
+_ONEDNN_REFUSAL = "could not create a primitive"  # with "descriptor" after it, it refuses a shape instead
+
+
+def layer_bytes(architecture: Architecture, n_tokens: int, itemsize: int) -> list[int]:
+    """Of each layer's uncompressed cache. A sliding layer holds only what the next token can see."""
+    pair = 2 * architecture.heads * architecture.head_dim * itemsize
+    return [pair * (n_tokens if window is None else min(n_tokens, window - 1)) for window in architecture.windows]
+
+
+def room_for_cache(model: Model) -> int:
+    """The largest cache that fits, given that each device holds that of its own layers."""
+    sizes = layer_bytes(model.architecture, model.architecture.max_tokens, 1)
+    by_device: Counter[torch.device] = Counter()
+    for layer, size in zip(model.decoder.layers, sizes, strict=True):
+        by_device[next(layer.parameters()).device] += size
+    return min(free_bytes(device) * sum(sizes) // size for device, size in by_device.items() if size)
 
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return psutil.virtual_memory().available  # MPS shares the machine's memory
+    return min([psutil.virtual_memory().available, *_cgroup_room()])  # MPS shares the machine's memory
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU's and MPS's allocators raise a plain RuntimeError."""
-    plain = isinstance(error, RuntimeError) and any(s in str(error) for s in ("allocate memory", "out of memory"))
-    return plain or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    refused = any(refusal in text for refusal in _REFUSALS) or text.partition("\n")[0] == _ONEDNN_REFUSAL
+    return refused or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def _cgroup_room() -> Iterator[int]:
+    """What each limit of a container or a SLURM job leaves. It may be set on any ancestor of this process's group."""
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+        _, controller, name = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        limit_file, usage_file, reclaimable = _CGROUP_FILES[controller]
+        own = Path(name.lstrip("/"))
+        for folder in (CGROUPS / controller / group for group in (own, *own.parents)):
+            try:
+                room = int((folder / limit_file).read_text()) - int((folder / usage_file).read_text())
+            except (OSError, ValueError):  # not mounted here, or "max"
+                continue
+            stat = folder / "memory.stat"
+            counts = dict(map(str.split, stat.read_text().splitlines())) if stat.exists() else {}
+            yield max(0, room + int(counts.get(reclaimable, 0)))

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
 
 from kvexp.errors import KvexpError
 from kvexp.runner.tasks import Job, Outcome, Task
@@ -15,7 +16,7 @@ class Ledger:
     def __init__(self, jobs: Iterator[Job]) -> None:
         self._jobs, self._next = jobs, next(jobs, None)
         self._suspects: deque[Job] = deque()
-        self._held: dict[Hashable, dict[tuple[str, str], Task]] = defaultdict(dict)
+        self._held: dict[Hashable, dict[tuple[str, str, int], Task]] = defaultdict(dict)
         self._deaths: Counter[str] = Counter()  # by context
         self._fruitless: Counter[Hashable] = Counter()  # deaths by worker, since anyone's last result
 
@@ -33,13 +34,18 @@ class Ledger:
             job = None if held else self._suspects.popleft()
         elif not (held and self._deaths[next(iter(held.values())).row.context_key]):
             job, self._next = self._next, next(self._jobs, None)
-        held.update({(task.cell_key, task.row.key): task for task in job or ()})
+        held.update({(task.cell_key, task.row.key, task.sample): task for task in job or ()})
         return job
 
     def settle(self, worker: Hashable, outcomes: Iterable[Outcome]) -> None:
         self._fruitless.clear()
+        held = self._held[worker]
         for outcome in outcomes:
-            del self._held[worker][outcome.cell_key, outcome.row_key]
+            key = outcome.cell_key, outcome.row_key, outcome.sample
+            if outcome.is_final:
+                del held[key]
+            else:
+                held[key] = replace(held[key], partial=outcome.partial)
 
     def bury(self, worker: Hashable, cause: str) -> list[Outcome]:
         """Take back a dead worker's tasks. Returns failures for those that will not be tried again."""
@@ -58,5 +64,5 @@ class Ledger:
             for task in job:
                 row = task.row
                 reason = f"row {row.index} (task {row.task}), {self._deaths[context]} workers died on its context"
-                failures.append(Outcome(task.cell_key, row.key, None, f"{reason}; the last one: {cause}"))
+                failures.append(Outcome(task.cell_key, row.key, None, f"{reason}; the last one: {cause}", task.sample))
         return failures

@@ -15,6 +15,7 @@ from queue import SimpleQueue
 
 import torch
 
+from kvexp.engine.check import load_checked
 from kvexp.errors import KvexpError
 from kvexp.presses.identity import Code
 from kvexp.runner.tasks import Job, Outcome
@@ -63,8 +64,7 @@ class RemoteWorker:
                 torch.set_num_threads(briefing.threads)
             install(briefing.code)
             source, cells = pickle.loads(briefing.work)
-            worker = Worker(source.load(), source.prompter, cells)
-            worker.most_bytes *= briefing.memory_share
+            worker = Worker(load_checked(source), source.prompter, cells, briefing.memory_share)
             while True:
                 for outcomes in worker.run(iter(self._ask, None)):
                     self._reports.put(outcomes)

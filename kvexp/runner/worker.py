@@ -1,28 +1,30 @@
-"""Keeps one model busy: prefills the next context whenever the batch has room, and decodes otherwise."""
+"""Puts a grid's tasks to the library's scheduler, and words what comes back as the store records it."""
 
-import gc
-import logging
-from collections import deque
-from collections.abc import Iterator, Sequence
+import base64
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-import torch
+import numpy as np
 
-from kvexp.engine import decode
-from kvexp.engine.memory import free_bytes, is_out_of_memory
+from kvexp.engine.check import load_checked
+from kvexp.library.compression import CompressedCache
+from kvexp.library.generation import Completion, Failure, GenerationRequest
+from kvexp.library.policy import Policy
+from kvexp.library.scheduler import Scheduler
 from kvexp.models.model import Model
-from kvexp.models.prompts import Prompt, Prompter
+from kvexp.models.prompts import Prompter
 from kvexp.models.source import Source, local_accelerator
+from kvexp.results.store.records import Result
 from kvexp.runner.plan import Cell
-from kvexp.runner.tasks import Job, Outcome
-from kvexp.runner.unit import Request, Unit
+from kvexp.runner.provenance import made_with
+from kvexp.runner.tasks import Job, Outcome, Task
+from kvexp.runner.usage import ContextMap
 
-log = logging.getLogger(__name__)
-
-# No further context is opened once a kill would lose about this much work.
-SECONDS_AT_RISK = 24.0
-MEMORY_SHARE = 0.6  # of what is free at the start; the rest is for activations
-# Beyond these, a larger batch takes more memory and no less time.
-MOST_SEQUENCES = {"cpu": 64, "mps": 128, "cuda": 1024}
+PROGRESS_SECONDS = 20.0  # between reports of the answers so far
 
 
 class LocalExecutor:
@@ -30,134 +32,123 @@ class LocalExecutor:
         return local_accelerator()
 
     def run(self, source: Source, cells: Sequence[Cell], jobs: Iterator[Job]) -> Iterator[list[Outcome]]:
-        return Worker(source.load(), source.prompter, cells).run(jobs)
+        return Worker(load_checked(source), source.prompter, cells).run(jobs)
 
     def close(self) -> None:
         pass
 
 
+class _Turn(NamedTuple):
+    """Under `history=model`, a task's earlier turns are asked first. Tasks that ask the same share the answer."""
+
+    task: Task
+    replies: tuple[str, ...]
+    is_last: bool
+    maps: dict[tuple, ContextMap]  # of its job's contexts
+
+
 class Worker:
-    def __init__(self, model: Model, prompter: Prompter, cells: Sequence[Cell]) -> None:
-        self.model, self.prompter = model, prompter
+    def __init__(self, model: Model, prompter: Prompter, cells: Sequence[Cell], memory_share: float = 1.0) -> None:
         self.cells = {cell.key: cell for cell in cells}
+        self._policies = {cell.key: Policy.of(cell.settings, cell.press) for cell in cells}
         sizes = [cell.settings.batch_size for cell in cells if cell.settings.batch_size]
-        self.most_sequences = min(sizes, default=MOST_SEQUENCES[model.device.type])
-        self.most_bytes = free_bytes(model.device) * MEMORY_SHARE
-        shape = model.architecture
-        self._token_bytes = 2 * len(shape.windows) * shape.heads * shape.head_dim * model.dtype.itemsize
-        self._seconds_per_token = 0.0
-        self._decoder = decode.Decoder(model)
-        self._queue: deque[Unit] = deque()  # not prefilled yet
-        self._open: list[Unit] = []
-        self._bundles: deque[list[decode.Sequence]] = deque()  # of the newest open unit, not in the batch yet
+        self.scheduler = Scheduler(model, prompter, min(sizes, default=None), memory_share)
+        self._turns: dict[GenerationRequest, _Turn] = {}
+        self._reported: WeakKeyDictionary[GenerationRequest, int] = WeakKeyDictionary()  # tokens
 
     def run(self, jobs: Iterator[Job]) -> Iterator[list[Outcome]]:
         """A job is drawn only when the one before it has been prefilled."""
+        reported_at = time.monotonic()
         while True:
-            if not self._queue and (job := next(jobs, None)):
-                self._queue.extend(self._units(job))
-            if not (self._queue or self._open):
+            if not self.scheduler.has_waiting and (job := next(jobs, None)):
+                maps: dict[tuple, ContextMap] = {}
+                self.scheduler.add([self._request(task, task.replies, {}, maps) for task in job])
+            if self.scheduler.is_idle:
                 return
-            opening = bool(self._queue) and self._has_room_for(self._queue[0])
-            try:
-                with torch.no_grad():
-                    outcomes = self._open_next() if opening else self._decode()
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                outcomes = None  # recovery waits until the traceback has let go of its tensors
-            if outcomes is None:
-                outcomes = self._recover_opening() if opening else self._recover_decoding()
-                gc.collect()
+            outcomes = self._step()
+            if time.monotonic() - reported_at >= PROGRESS_SECONDS:
+                outcomes, reported_at = outcomes + list(self._progress()), time.monotonic()
             if outcomes:
                 yield outcomes
 
-    def _units(self, job: Job) -> list[Unit]:
-        prompts: dict[tuple, Prompt] = {}
-        units: dict[tuple, Unit] = {}
-        for task in job:
-            cell = self.cells[task.cell_key]
-            if (task.row.key, cell.style) not in prompts:
-                prompts[task.row.key, cell.style] = self.prompter.build(task.row, cell.style)
-            prompt = prompts[task.row.key, cell.style]
-            long = self.model.architecture.is_long(prompt.length)
-            key = prompt.context.tokens, prompt.n_prefix, prompt.n_question, prompt.suffix, long
-            units.setdefault(key, Unit([], long)).requests.append(Request(task, cell, prompt))
-        return list(units.values())
+    def _request(
+        self,
+        task: Task,
+        replies: tuple[str, ...],
+        caches: Mapping[Policy, CompressedCache],
+        maps: dict[tuple, ContextMap],
+    ) -> GenerationRequest:
+        cell, row = self.cells[task.cell_key], task.row
+        settings, is_last = cell.settings, True
+        if row.history:
+            questions, references = zip(*row.history, strict=True)
+            if settings.history == "reference":  # the model answers a turn that has none
+                replies += tuple(takewhile(bool, references[len(replies) :]))
+            row = replace(row, history=tuple(zip(questions, replies, strict=False)))
+            if not (is_last := len(replies) >= len(questions)):
+                row = replace(row, question=questions[len(replies)], turn=len(replies), metric="none")  # never fed
+        request = GenerationRequest(
+            row=row,
+            style=cell.style,
+            policy=self._policies[cell.key],
+            sampling=settings.sampling,
+            seed=settings.seed,
+            sample=task.sample,
+            fidelity=settings.fidelity and is_last,
+            partial=task.partial if is_last else (),
+            caches=caches,
+            keeps_caches=not is_last,
+        )
+        self._turns[request] = _Turn(task, replies, is_last, maps)
+        return request
 
-    def _has_room_for(self, unit: Unit) -> bool:
-        if not self._open:
-            return True
-        if self._bundles or unit.alone or self._open[0].alone or unit.long != self._open[0].long:
-            return False
-        live = self._decoder.live
-        n_sequences = len(live) + min(len(unit.requests), self.most_sequences // 2)
-        at_risk = sum(other.seconds_at_risk for other in self._open) + self._seconds_per_token * unit.n_tokens
-        # The context's cache and a compacted copy of it.
-        needed = self._bytes(live) + 2 * unit.n_tokens * self._token_bytes
-        fits = len(live) < self.most_sequences and n_sequences <= self.most_sequences and needed <= self.most_bytes
-        return fits and at_risk <= SECONDS_AT_RISK
-
-    def _bytes(self, sequences: list[decode.Sequence]) -> int:
-        """What these would hold at most. Every tail is as long as the longest."""
-        longest = max(len(sequence.question) + sequence.max_new_tokens for sequence in sequences)
-        shared = {sequence.shared for sequence in sequences}
-        return len(sequences) * longest * self._token_bytes + sum(cache.nbytes for cache in shared)
-
-    def _open_next(self) -> list[Outcome]:
-        unit = self._queue[0]
-        n_tokens = unit.n_tokens
-        if n_tokens * self._token_bytes > free_bytes(self.model.device) and self.model.device.type != "cuda":
-            raise MemoryError  # the system would kill the process rather than refuse it the memory
-        bundles, failures = unit.start(self.model, self.prompter)
-        self._queue.popleft()
-        self._seconds_per_token = unit.seconds / n_tokens
-        self._bundles.extend(bundles)
-        self._open += [unit] * bool(bundles)
-        return failures
-
-    def _decode(self) -> list[Outcome]:
-        live, entering = self._decoder.live, list[decode.Sequence]()
-        while self._bundles:
-            batch = live + entering + self._bundles[0]
-            if (live or entering) and (len(batch) > self.most_sequences or self._bytes(batch) > self.most_bytes):
-                break
-            entering += self._bundles.popleft()
-        outcomes = []
-        for sequence in self._decoder.admit(entering) if entering else self._decoder.step():
-            unit = next(unit for unit in self._open if unit.owns(sequence))
-            outcomes += unit.finish(sequence, self.model, self.prompter)
-        self._open = [unit for unit in self._open if unit.is_running]
+    def _step(self) -> list[Outcome]:
+        outcomes, following = [], []
+        for output in self.scheduler.step():
+            task, replies, is_last, maps = self._turns.pop(output.request)
+            row = task.row
+            if isinstance(output, Failure):
+                error = f"{self.cells[task.cell_key].label}, row {row.index} (task {row.task}), {output.reason}"
+                outcomes.append(Outcome(task.cell_key, row.key, None, error, task.sample))
+            elif is_last:
+                outcomes.append(Outcome(task.cell_key, row.key, self._result(task, output, maps), sample=task.sample))
+            else:
+                following.append(self._request(task, (*replies, str(output.answer)), output.caches, maps))
+        self.scheduler.add(following)
         return outcomes
 
-    def _recover_opening(self) -> list[Outcome]:
-        unit = self._queue[0]
-        if self._open:
-            unit.alone = True
-            return []
-        self._queue.popleft()
-        cells = list(dict.fromkeys(request.cell for request in unit.requests))
-        first = set(cells[: len(cells) // 2])
-        return self._split(unit, [r for r in unit.requests if r.cell in first])
+    def _progress(self) -> Iterator[Outcome]:
+        for request, tokens in self.scheduler.partials().items():
+            task, _, is_last, _ = self._turns[request]
+            if is_last and len(tokens) > self._reported.get(request, len(task.partial)):
+                self._reported[request] = len(tokens)
+                yield Outcome(task.cell_key, task.row.key, None, sample=task.sample, partial=tokens)
 
-    def _recover_decoding(self) -> list[Outcome]:
-        units, n_live = [unit for unit in self._open if unit.requests], len(self._decoder.live)
-        self._decoder, self._open = decode.Decoder(self.model), []
-        self._bundles.clear()
-        smaller = max(1, min(n_live, self.most_sequences) // 2)
-        if len(units) == 1 and (n_live <= 1 or smaller == self.most_sequences):
-            return self._split(units[0], units[0].requests[: len(units[0].requests) // 2])
-        log.info("Out of memory with %d sequences; going on with %d at most.", n_live, smaller)
-        self.most_sequences = smaller
-        self._queue.extendleft(Unit(unit.requests, unit.long, unit.alone) for unit in reversed(units))
-        return []
-
-    def _split(self, unit: Unit, first: list[Request]) -> list[Outcome]:
-        """Retry `first` and the rest apart. With nothing left to split off, the unit cannot fit."""
-        if not first:
-            reason = f"out of memory on {self.model.device}, even alone, with a context of {unit.n_tokens} tokens"
-            return [request.failure(reason) for request in unit.requests]
-        taken = set(first)
-        rest = [request for request in unit.requests if request not in taken]
-        self._queue.extendleft(Unit(requests, unit.long, alone=True) for requests in (rest, first))
-        return []
+    def _result(self, task: Task, completion: Completion, maps: dict[tuple, ContextMap]) -> Result:
+        prompt, answer, footprint = completion.prompt, completion.answer, completion.footprint
+        key = prompt.context.tokens, prompt.n_prefix, prompt.n_question
+        context = maps[key] = maps.get(key) or ContextMap(prompt)
+        saves_mask = self.cells[task.cell_key].settings.save_masks
+        return Result(
+            prediction="" if task.row.is_fed else str(answer),
+            reasoning=answer.reasoning,
+            cut_off=answer.cut_off,
+            nll=completion.nll,
+            context_tokens=len(prompt.context.tokens),
+            truncated_tokens=prompt.truncated,
+            generated_tokens=len(answer.token_ids),
+            kept_per_head=footprint.counts.numpy(),
+            achieved_ratio=footprint.achieved_ratio,
+            cache_bytes=footprint.nbytes,
+            peak_cache_bytes=answer.peak_cache_bytes,
+            full_cache_bytes=footprint.full_bytes,
+            floors=dict(footprint.floors),
+            first_token_logprobs=answer.first_token_logprobs,
+            seconds=completion.seconds,
+            usage=context.usage(footprint, task.row.answers),
+            keep=base64.b64encode(np.packbits(footprint.keep.numpy()).tobytes()).decode() if saves_mask else None,
+            kl=completion.kl,
+            top1=completion.top1,
+            view=context.view(footprint) if task.view else None,
+            made_with=made_with(footprint.model.device),
+        )

@@ -21,9 +21,6 @@ import os
 import time
 
 from kvexp.presses import Scorer
-from kvexp.runner import worker
-
-worker.SECONDS_AT_RISK /= float(os.environ.get("SPY_SPEEDUP", 1))
 
 
 class Spy(Scorer):

@@ -3,11 +3,35 @@
 import signal
 import time
 
+import kvexp
+from kvexp.engine.decode import Decoder
 from tests.runner.commands import finish, wait_for
 
-# Time runs 50 times faster here: a context takes "10 s", and a stop may lose "30 s".
-FAST = {"SPY_SPEEDUP": "50", "SPY_SECONDS": "0.2"}
-CONTEXTS_IN_30_SECONDS = 3
+BATCH_SIZE = 4
+# Time runs 100 times faster here, and a step takes "2 s" at least.
+DYING = """\
+import itertools
+import os
+import signal
+import time
+
+from kvexp.engine.decode import Decoder
+from kvexp.presses.scorers import Knorm
+from kvexp.runner import worker
+
+
+def slow_step(self, step=Decoder.step, numbers=itertools.count(1)):
+    if next(numbers) == int(os.environ["DIE_AT"]):
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(0.02)
+    return step(self)
+
+
+if "DIE_AT" in os.environ:
+    worker.PROGRESS_SECONDS /= 100
+    Decoder.step = slow_step
+"""
+STEPS_IN_30_SECONDS = 15
 
 
 def test_a_grid_stopped_again_and_again_equals_an_unbroken_one(job, tmp_path):
@@ -18,7 +42,7 @@ def test_a_grid_stopped_again_and_again_equals_an_unbroken_one(job, tmp_path):
         return {row for row in done if done.count(row) == 4}
 
     def stop(number, condition):
-        process = job.start(**FAST)
+        process = job.start(f"batch_size={BATCH_SIZE}", SPY_SECONDS="0.2")
         wait_for(condition, process)
         process.send_signal(number)
         began = time.monotonic()
@@ -35,7 +59,7 @@ def test_a_grid_stopped_again_and_again_equals_an_unbroken_one(job, tmp_path):
         begun = {row for _, row in job.seen()}
         assert not begun & finished
         finished = finished_rows()
-        assert len(begun - finished) <= CONTEXTS_IN_30_SECONDS
+        assert len(begun - finished) <= BATCH_SIZE + 1
     assert len(finished) < 24
 
     stop(signal.SIGKILL, lambda: "RUNNING" in job.statuses())
@@ -47,6 +71,28 @@ def test_a_grid_stopped_again_and_again_equals_an_unbroken_one(job, tmp_path):
     assert len(job.answers()) == 4 * 24 and job.answers() == job.answers(tmp_path / "unbroken")
     columns = ["run", "score/mean", "score/mean_low", "ratio/achieved"]
     assert resumed[columns].equals(unbroken[columns]) and resumed["score/mean"].nunique() > 1
+
+
+def test_a_kill_late_in_one_batch_of_long_answers_resumes_near_there(job, no_mlflow, tmp_path, monkeypatch):
+    job.write_rows(2)
+    job.add_press("dying", "scorer: dying.Knorm", dying=DYING)
+    grid = "press=dying,decoding_knorm", "press.compression_interval=8", "press.target_size=32", "ratio=0.5"
+    grid += "max_new_tokens=120", "sampling.temperature=1", "samples=3"
+    process = job.start(*grid, DIE_AT="100")
+    output = finish(process)
+    assert process.returncode == -signal.SIGKILL, output
+
+    steps, step = [], Decoder.step
+    monkeypatch.setattr(Decoder, "step", lambda self: steps.append(len(self.live)) or step(self))
+    resumed = job.run(*grid)
+    assert 0 < len(steps) <= 20 + STEPS_IN_30_SECONDS and steps[0] >= 6
+    steps.clear()
+    job.run(*grid, f"output_dir={tmp_path / 'unbroken'}")
+    assert len(steps) == 119
+    for run in resumed["run"]:
+        found, unbroken = (kvexp.load_predictions(run, folder) for folder in (job.output, tmp_path / "unbroken"))
+        columns = ["row", "sample", "prediction", "generated_tokens"]
+        assert len(found) == 6 and found[columns].equals(unbroken[columns])
 
 
 def test_two_commands_share_a_new_output_dir(job, loads):

@@ -40,6 +40,16 @@ def test_only_unfinished_tasks_are_redone_and_each_context_alone():
     assert ledger.is_done
 
 
+def test_a_dead_workers_samples_go_on_from_their_last_report():
+    row = make_row("text")
+    ledger = Ledger(iter([[Task("a", row, sample=sample) for sample in range(3)]]))
+    ledger.lend("x")
+    ledger.settle("x", [Outcome("a", row.key, None, sample=sample, partial=(7,)) for sample in (0, 1)])
+    ledger.settle("x", [Outcome("a", row.key, None, "failed"), Outcome("a", row.key, None, sample=1, partial=(7, 8))])
+    ledger.bury("x", "killed")
+    assert [(task.sample, task.partial) for task in ledger.lend("y")] == [(1, (7, 8)), (2, ())]
+
+
 def test_workers_that_always_die_end_the_command():
     ledger, failures = Ledger(iter(make_jobs(100))), []
     with pytest.raises(KvexpError, match="keep dying without a result; the last one: a fault"):

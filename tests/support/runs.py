@@ -1,10 +1,12 @@
 """Cells through the real presets, plan and worker, without a store or MLflow."""
 
 import base64
+import gc
 import random
 from functools import cache
 
 import numpy as np
+import torch
 from omegaconf import OmegaConf
 
 from kvexp.cli.sweep import compose_grid
@@ -69,7 +71,7 @@ class Lab:
         for row in {row.key: row for row in rows}.values():
             jobs.setdefault(row.context_key, []).extend(Task(key, row) for key in dict.fromkeys(c.key for c in cells))
         batches = (worker or self.worker)(cells).run(iter(jobs.values()))
-        found = [((o.cell_key, o.row_key), o) for batch in batches for o in batch]
+        found = [((o.cell_key, o.row_key), o) for batch in batches for o in batch if o.is_final]
         by_task = dict(found)
         assert len(found) == len(by_task) == sum(map(len, jobs.values()))
         return [[by_task[cell.key, row.key] for row in rows] for cell in cells]
@@ -101,6 +103,12 @@ def assert_same(first, second, tolerance=1e-3):
     assert first.prediction == second.prediction
     assert list(first.first_token_logprobs) == list(second.first_token_logprobs)
     np.testing.assert_allclose(*(list(r.first_token_logprobs.values()) for r in (first, second)), atol=tolerance)
+
+
+def live_bytes():
+    """Of every tensor in the process, so that a forgotten reference shows."""
+    tensors = (x for x in gc.get_objects() if type(x) is torch.Tensor and not x.is_mkldnn)
+    return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values())
 
 
 def spy_on_compressions(monkeypatch):

@@ -1,0 +1,124 @@
+"""One prefill, compressed under every policy, in as few caches as will serve them."""
+
+import logging
+import time
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvexp.engine.cache import Cache
+from kvexp.engine.memory import room_for_cache
+from kvexp.engine.pages import SharedCache
+from kvexp.engine.prefill import ContextTokens
+from kvexp.errors import KvexpError, trace
+from kvexp.library.footprint import Footprint
+from kvexp.library.policy import Policy
+from kvexp.models.model import Model
+from kvexp.models.prompts import Prompt, Prompter
+from kvexp.presses.decoding.base import Eviction
+from kvexp.presses.scorers.base import ContextScorer
+from kvexp.presses.scoring import Prefilled, score_context
+
+log = logging.getLogger(__name__)
+
+HELD_INPUTS_SHARE = 0.5  # of the free memory
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CompressedCache:
+    """Policies whose caches came out equal have the same `shared` and `member`."""
+
+    tokens: tuple[int, ...]  # of the context
+    shared: SharedCache
+    member: int
+    footprint: Footprint
+    evictor: Eviction | None  # never run: each sequence takes a fork
+    scores: Tensor | None
+    seconds: dict[str, float]  # by phase, the shared ones that this policy needed among them
+
+    def serves(self, prompt: Prompt, model: Model) -> bool:
+        return self.footprint.model is model and self.tokens == prompt.context.tokens
+
+
+def prefill(model: Model, prompter: Prompter, prompt: Prompt, policies: Collection[Policy] | None) -> Prefilled:
+    """Without `policies`, it holds the queries and hidden states that later scorers read, if there is room."""
+    architecture, n_tokens = model.architecture, len(prompt.context.tokens)
+    needed, room = architecture.cache_bytes(n_tokens, model.dtype.itemsize), room_for_cache(model)
+    if needed > room and model.device.type != "cuda":
+        raise MemoryError  # the system would kill the process rather than refuse it the memory
+    context = ContextTokens(
+        tokens=prompt.context.tokens,
+        texts=prompt.context.texts(),
+        n_prefix=prompt.n_prefix,
+        n_question=prompt.n_question,
+        suffix=prompt.suffix,
+        start=prompter.start,
+        encode=prompter.encode,
+    )
+    if policies is None:
+        layers = (architecture.layers[number] for number in architecture.compressible)
+        inputs = sum(architecture.width + layer.heads * layer.group * layer.head_dim for layer in layers)
+        fits = needed + inputs * n_tokens * model.dtype.itemsize <= room * HELD_INPUTS_SHARE
+        return score_context(model, context, (), keep_queries=fits, keep_hidden=fits)
+    scorers = dict.fromkeys(scorer for policy in policies for scorer in policy.press.scorers(policy.budget(n_tokens)))
+    return score_context(model, context, scorers, keep_queries=any(policy.press.holds_queries for policy in policies))
+
+
+def compress_prompt(
+    model: Model, prompter: Prompter, prompt: Prompt, policies: Collection[Policy], with_scores: bool = False
+) -> dict[Policy, CompressedCache | str]:
+    return compress(prefill(model, prompter, prompt, policies), policies, with_scores) if policies else {}
+
+
+@torch.no_grad()
+def compress(
+    prefilled: Prefilled, policies: Collection[Policy], with_scores: bool = False
+) -> dict[Policy, CompressedCache | str]:
+    """For each policy, a cache or the reason why there is none."""
+    context = prefilled.context
+    caches: dict[Policy, CompressedCache | str] = {}
+    groups: dict[Hashable, dict[bytes, Cache]] = {}  # caches over the same tensors, by mask
+    found: list[tuple[Policy, Hashable, dict[str, Any]]] = []
+    for policy in policies:
+        began, press, budget = time.perf_counter(), policy.press, policy.budget(context.n_tokens)
+        try:
+            compression, evictor = press.compress(prefilled, budget), press.start_decoding(prefilled)
+        except KvexpError as error:
+            caches[policy] = str(error)
+            if traceback := trace(error):
+                log.warning("%s%s", error, traceback)
+            continue
+        tensors, mask = _identity(compression.cache), _mask(compression.cache)
+        parts: dict[str, Any] = {
+            "footprint": Footprint.of(context.model, compression),
+            "evictor": evictor,
+            "scores": compression.scores if with_scores else None,
+        }
+        members = groups.setdefault(tensors, {})
+        members.setdefault(mask, compression.cache)
+        seconds = prefilled.seconds | {"compress": time.perf_counter() - began}
+        if not any(isinstance(scorer, ContextScorer) for scorer in press.scorers(budget)):
+            seconds["replay"] = 0.0
+        found.append((policy, tensors, parts | {"member": list(members).index(mask), "seconds": seconds}))
+    shared = {tensors: SharedCache(list(members.values())) for tensors, members in groups.items()}
+    for policy, tensors, parts in found:
+        caches[policy] = CompressedCache(tokens=context.prompt.tokens, shared=shared[tensors], **parts)
+    return caches
+
+
+def _identity(part: Any) -> Hashable:
+    """Of all that a cache holds but its masks. Tensors are told apart by address, so they must be kept alive."""
+    if isinstance(part, tuple):
+        return tuple(map(_identity, part))
+    if hasattr(part, "__dataclass_fields__"):
+        return tuple(_identity(getattr(part, field.name)) for field in fields(part) if field.name != "keep")
+    return part if isinstance(part, int) else id(part)
+
+
+def _mask(cache: Cache) -> bytes:
+    masks = [pairs.keep.flatten() for pairs in cache.layers]
+    return np.packbits(torch.cat([mask.to(masks[0].device) for mask in masks]).cpu().numpy()).tobytes()
