@@ -113,9 +113,7 @@ class Press:
         if self.decoding is None:
             return None
         factors = self._factors(prefilled.context, self.decoding.scorer)
-        return self.decoding.start(
-            prefilled, None if factors is None else factors < 1, self.adjusters[0].factor if self.adjusters else 0.0
-        )
+        return self.decoding.start(prefilled, factors)
 
     def acting(self, ratio: Ratio) -> tuple[Scorer | None, list[Transform]]:
         """The parts that have anything to do at this ratio."""

@@ -64,4 +64,4 @@ def test_ratios_demotions_and_questions_add_no_pass_over_the_context(tiny, needs
 def test_all_cells_and_contexts_decode_as_one_batch(tiny):
     rows, before = [make_row(text(60, seed), max_new_tokens=10) for seed in range(3)], tiny.model.forward_passes
     tiny.grid([f"{press} ratio={ratio}" for press in ("knorm", "tova") for ratio in (0.3, 0.6)], rows)
-    assert tiny.model.forward_passes - before == 3 * 2 + 9  # a prefill and the questions for each; then the steps
+    assert tiny.model.forward_passes - before <= 3 + 1 + 9  # the prefills, all questions, and the steps
