@@ -104,7 +104,9 @@ def compress(
         if not any(isinstance(scorer, ContextScorer) for scorer in press.scorers(budget)):
             seconds["replay"] = 0.0
         found.append((policy, tensors, parts | {"member": list(members).index(mask), "seconds": seconds}))
-    shared = {tensors: SharedCache(list(members.values())) for tensors, members in groups.items()}
+    shared = {
+        tensors: SharedCache(list(members.values()), context.prompt.tokens) for tensors, members in groups.items()
+    }
     for policy, tensors, parts in found:
         caches[policy] = CompressedCache(tokens=context.prompt.tokens, shared=shared[tensors], **parts)
     return caches

@@ -95,7 +95,7 @@ def _count(pending: Pending, context: str) -> Counter[str]:
     for cell, row, *_ in pending.tasks_of(context):
         prompt = build(row, cell.style)
         prefill = prompt.context.tokens, cell.settings.prefill_chunk and cell.key
-        scorers = cell.press.scorers(cell.budget(len(prompt.context.tokens)))
+        scorers = cell.press.scorers(cell.policy.budget(len(prompt.context.tokens)))
         replayed[prefill] = replayed.get(prefill, False) or any(isinstance(s, ContextScorer) for s in scorers)
         counts["new"] += 0 if row.is_fed else prompt.max_new_tokens
     for (tokens, _), replays in replayed.items():

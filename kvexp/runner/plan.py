@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 from kvexp.config import ModelSettings, PressSettings, Settings
 from kvexp.errors import KvexpError, MeaninglessCell
+from kvexp.library.policy import Policy, prompt_style
 from kvexp.models.architecture import Architecture
 from kvexp.models.prompts import PromptStyle
-from kvexp.presses.budget import Budget
 from kvexp.presses.catalog import bind_press, build_press
 from kvexp.presses.identity import identity, users_code, users_digest
 from kvexp.presses.press import Press
@@ -56,9 +56,9 @@ class Cell:
         except KvexpError as error:
             raise type(error)(f"press={self.settings.press_name}: {error}") from None
 
-    def budget(self, n_tokens: int) -> Budget:
-        settings = self.settings
-        return Budget(settings.ratio or 0.0) if settings.budget is None else Budget.of_pairs(settings.budget, n_tokens)
+    @cached_property
+    def policy(self) -> Policy:
+        return Policy.of(self.settings, self.press)
 
     @cached_property
     def label(self) -> str:
@@ -69,17 +69,7 @@ class Cell:
 
     @cached_property
     def style(self) -> PromptStyle:
-        settings = self.settings
-        own = self.press.scorer is not None and self.press.scorer.core.query_aware
-        return PromptStyle(
-            chat_template=settings.model.chat_template,
-            question="appended" if own else "joined" if settings.query_aware else "uncompressed",
-            truncate=settings.truncate,
-            max_context_tokens=settings.max_context_tokens,
-            max_new_tokens=settings.max_new_tokens,
-            thinking=settings.thinking,
-            system=settings.system,
-        )
+        return prompt_style(self.settings, self.press)
 
     @cached_property
     def key(self) -> str:

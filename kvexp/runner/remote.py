@@ -17,9 +17,9 @@ import torch
 
 from kvexp.engine.check import load_checked
 from kvexp.errors import KvexpError
-from kvexp.presses.identity import Code
 from kvexp.runner.tasks import Job, Outcome
 from kvexp.runner.worker import Worker
+from kvexp.sources import Code
 
 # None asks for a job.
 Report = list[Outcome] | logging.LogRecord | Exception | None

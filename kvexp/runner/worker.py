@@ -50,7 +50,6 @@ class _Turn(NamedTuple):
 class Worker:
     def __init__(self, model: Model, prompter: Prompter, cells: Sequence[Cell], memory_share: float = 1.0) -> None:
         self.cells = {cell.key: cell for cell in cells}
-        self._policies = {cell.key: Policy.of(cell.settings, cell.press) for cell in cells}
         sizes = [cell.settings.batch_size for cell in cells if cell.settings.batch_size]
         self.scheduler = Scheduler(model, prompter, min(sizes, default=None), memory_share)
         self._turns: dict[GenerationRequest, _Turn] = {}
@@ -90,7 +89,7 @@ class Worker:
         request = GenerationRequest(
             row=row,
             style=cell.style,
-            policy=self._policies[cell.key],
+            policy=cell.policy,
             sampling=settings.sampling,
             seed=settings.seed,
             sample=task.sample,

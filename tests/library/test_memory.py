@@ -72,7 +72,7 @@ def test_memory_is_linear_in_the_question(tiny):
         events = sorted(profile.events(), key=lambda event: event.time_range.start)
         return max(torch.tensor([event.self_cpu_memory_usage for event in events]).cumsum(0))
 
-    assert 0 < peak(3500) <= 10 * peak(350)
+    assert 0 < peak(3500) <= 20 * peak(350)  # quadratic growth would give 100; pages and chunks come in steps
 
 
 def test_a_decoding_press_reserves_its_budget_and_not_its_answers(endless, batches, monkeypatch):

@@ -17,7 +17,8 @@ from tests.support.runs import make_row, text
 TEXT, QUESTIONS, REFERENCES = text(80), ("Who?", "And why?", "When?"), ("Nobody.", "For tar.", "At ten.")
 # As Qwen3's does, it writes a reply one way while it is the last, and another way afterwards.
 REWRITING = (
-    "{% for m in messages %}<|user|>{{ m.role }}\n{% if m.role == 'assistant' and loop.last %}<think></think>{% endif %}"
+    "{% for m in messages %}<|user|>{{ m.role }}\n"
+    "{% if m.role == 'assistant' and loop.last %}<think></think>{% endif %}"
     "{{ m.content }}<|end|>{% endfor %}{% if add_generation_prompt %}<|assistant|>\n<think></think>{% endif %}"
 )
 SAMPLED = "sampling.temperature=1.5 sampling.top_k=50"
@@ -132,15 +133,15 @@ def test_samples_share_a_prefill_and_depend_on_neither_cell_nor_batch(tiny, mode
 
 
 def test_reasoning_is_parted_from_the_answer(model, tiny, monkeypatch):
-    reply = model.prompter.encode("<think>Hm, tar?</think>\n\nA rope.") + [0]
+    reply = [*model.prompter.encode("Hm, tar?</think>\n\nA rope."), 0]  # the template has opened the tag
 
     def scripted(self, logits, seeds, steps):
         return torch.tensor([reply[step] for step in steps])
 
     monkeypatch.setattr("kvexp.engine.sampling.Sampling.draw", scripted)
     document = model.prefill(TEXT, thinking=True)
-    whole, cut = (document.ask("Who?", n_tokens, sampling="reasoning") for n_tokens in (len(reply), 10))
+    whole, cut = (document.ask("Who?", n_tokens, sampling="reasoning") for n_tokens in (len(reply), 3))
     assert (whole, whole.reasoning, whole.cut_off) == ("A rope.", "Hm, tar?", False)
-    assert cut == "" and cut.cut_off and "Hm, tar?".startswith(cut.reasoning)
+    assert (cut, cut.reasoning, cut.cut_off) == ("", "Hm,", True)
     result = tiny.one("knorm thinking=true sampling.temperature=1", make_row(TEXT, max_new_tokens=99))
     assert (result.prediction, result.reasoning, result.generated_tokens) == ("A rope.", "Hm, tar?", len(reply))

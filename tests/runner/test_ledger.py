@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from kvexp.errors import KvexpError
-from kvexp.presses.identity import Code
 from kvexp.runner.ledger import MOST_DEATHS_WITHOUT_RESULT, Ledger
 from kvexp.runner.remote import install
 from kvexp.runner.tasks import Outcome, Task
+from kvexp.sources import Code
 from tests.support.runs import make_row
 
 

@@ -79,7 +79,7 @@ class Lab:
     def grid(self, specs, rows):
         """Results `[cell][row]`, of a grid in which nothing may fail."""
         outcomes = self.outcomes(specs, rows)
-        assert not [o.error for per_cell in outcomes for o in per_cell if o.error]
+        assert not (errors := [o.error for per_cell in outcomes for o in per_cell if o.error]), errors
         return [[o.result for o in per_cell] for per_cell in outcomes]
 
     def one(self, spec, row):
