@@ -44,7 +44,8 @@ def moved(lab, n_devices):
 
 def specs(needs):
     cutting = [press for press in PRESETS if press.startswith(("decoding", "cam_", "prefill_dec"))]
-    return [f"{press} {needs[press]} ratio=0.6 {CUT * (press in cutting)}" for press in PRESETS] + [
+    presets = [press for press in PRESETS if press != "kvgrad"]  # autograd knows only one of the stand-in's devices
+    return [f"{press} {needs[press]} ratio=0.6 {CUT * (press in cutting)}" for press in presets] + [
         f"kvzap_mlp {needs['kvzap_mlp']} press.decoding=true press.threshold=0 press.sliding_window_size=4",
         "decoding_knorm press.protect_prompt=true press.structure_demotion=0.1 " + CUT,
         "kvzip press.chunk_size=30 press.structure_demotion=0.1 fidelity=true",
@@ -53,8 +54,12 @@ def specs(needs):
     ]
 
 
-def test_every_press_on_two_devices_gives_the_cpus_results(tiny, needs):
-    expected = tiny.grid(specs(needs), ROWS[:1])
+@pytest.fixture(scope="module")
+def expected(tiny, needs):
+    return tiny.grid(specs(needs), ROWS[:1])
+
+
+def test_every_press_on_two_devices_gives_the_cpus_results(tiny, needs, expected):
     COUNTS.clear()
     for spec, [first], [second] in zip(
         specs(needs), expected, moved(tiny, 2).grid(specs(needs), ROWS[:1]), strict=True
@@ -62,6 +67,10 @@ def test_every_press_on_two_devices_gives_the_cpus_results(tiny, needs):
         print(spec)
         assert_same(first, second)
     assert COUNTS["_scaled_dot_product_efficient_attention"] and not COUNTS["cuDNN"]
+
+
+def test_a_backward_pass(tiny):
+    assert_same(tiny.one("kvgrad", ROWS[0]), moved(tiny, 1).one("kvgrad", ROWS[0]))
 
 
 @pytest.mark.parametrize(("n_devices", "dtype", "tolerance"), [(1, "bfloat16", 0.4), (2, "float16", 0.05)])
