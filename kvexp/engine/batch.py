@@ -12,6 +12,7 @@ from kvexp.engine.sequence import Sequence
 from kvexp.engine.tails import Tails
 from kvexp.models.architecture import LayerSpec
 from kvexp.models.model import QKV, Model
+from kvexp.models.seam import States
 
 
 class CacheGroup:
@@ -69,6 +70,8 @@ class Batch:
             group.prefixes.repack()
 
     def remove(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            sequence.state = {}
         for group in self.groups if sequences else ():
             group.plan = None
             group.tails.remove(sequences)
@@ -80,7 +83,7 @@ class Batch:
     def feed(self, fed: dict[Sequence, list[int]], qkvs: dict[int, QKV] | None = None) -> Tensor:
         """The final hidden state `[token, width]` of every token, in order. `qkvs` collects each layer's inputs.
 
-        The network sees each token as a sequence of its own, so nothing is padded. None counts until `accept`.
+        The network sees each token as a sequence of its own, so nothing is padded. No pair counts until `accept`.
         """
         model, sequences, counts = self.model, list(fed), np.array([len(tokens) for tokens in fed.values()])
         owners, places = runs(counts)
@@ -97,8 +100,11 @@ class Batch:
             return plans[number].attend(qkv, number)
 
         inputs = on(model.device, np.stack([np.concatenate(list(fed.values())), positions])[..., None])
-        hidden = model.run(inputs[0], inputs[1], attention)
+        states = States([sequence.state for sequence in sequences], counts.tolist())
+        hidden = model.run(inputs[0], inputs[1], attention, states)
         assert hidden is not None
+        for sequence, state in zip(sequences, states.rows, strict=True):
+            sequence.state = state
         return hidden[:, 0]
 
     def accept(self, counts: dict[Sequence, int]) -> None:

@@ -1,10 +1,12 @@
 """One cell's cache: keys and values, often shared with other cells, and a mask of its own."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
+
+from kvexp.models.seam import State
 
 
 def take(x: Tensor, index: Tensor) -> Tensor:
@@ -73,14 +75,15 @@ class Pairs:
 
 @dataclass(frozen=True, eq=False)
 class Cache:
-    layers: tuple[Pairs, ...]  # every layer of the model; a sliding one holds only what it can still see
+    # Every layer of the model. A sliding one holds only what it can still see; a shared or recurrent one, no pairs.
+    layers: tuple[Pairs, ...]
     position: int  # of the next token
-    long: bool = False  # which of LongRoPE's frequencies rotated the keys
+    state: State = field(default_factory=dict)  # of the recurrent layers
 
     def replacing(self, layers: dict[int, Pairs]) -> "Cache":
         return replace(self, layers=tuple(layers.get(number, pairs) for number, pairs in enumerate(self.layers)))
 
-    def followed_by(self, later: list[Pairs], windows: tuple[int | None, ...]) -> "Cache":
-        joined = (pairs.followed_by(more) for pairs, more in zip(self.layers, later, strict=True))
+    def followed_by(self, later: "Cache", windows: tuple[int | None, ...]) -> "Cache":
+        joined = (pairs.followed_by(more) for pairs, more in zip(self.layers, later.layers, strict=True))
         layers = (pairs if w is None else pairs.last(w - 1) for pairs, w in zip(joined, windows, strict=True))
-        return replace(self, layers=tuple(layers), position=self.position + later[0].keys.shape[1])
+        return replace(later, layers=tuple(layers))

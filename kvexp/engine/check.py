@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from kvexp.engine.decode import Decoder, Sequence
-from kvexp.engine.prefill import ContextTokens, prefill
 from kvexp.engine.pages import SharedCache
+from kvexp.engine.prefill import ContextTokens, prefill
 from kvexp.errors import KvexpError
 from kvexp.models import seam
 from kvexp.models.architecture import refusal

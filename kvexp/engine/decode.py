@@ -17,6 +17,7 @@ from kvexp.engine.editor import CacheEditor, Fed
 from kvexp.engine.sequence import Sequence
 from kvexp.errors import GuardError, KvexpError
 from kvexp.models.model import QKV, Model
+from kvexp.models.seam import state_bytes
 
 
 class Decoder:
@@ -24,12 +25,13 @@ class Decoder:
 
     def __init__(self, model: Model) -> None:
         self.model, self.batch = model, Batch(model)
-        self.drafter: Drafter | None = Drafter(model.device.type)
+        # A recurrent state cannot forget a wrong guess.
+        self.drafter = None if model.architecture.recurrent else Drafter(model.device.type)
         self.live: list[Sequence] = []
 
     @property
     def nbytes(self) -> int:
-        return self.batch.nbytes
+        return self.batch.nbytes + sum(state_bytes(sequence.state) for sequence in self.live)
 
     @torch.no_grad()
     def admit(self, sequences: list[Sequence]) -> list[Sequence]:

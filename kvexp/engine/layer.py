@@ -46,6 +46,14 @@ class Layer:
         """One query for every token, as in a prefill."""
         return self.query_positions is self.positions
 
+    @property
+    def sinks(self) -> Tensor | None:
+        """`[head, group]`: learned logits that join the softmax, in a model that has them."""
+        if (sinks := self.model.sinks(self.number)) is None:
+            return None
+        # The heads of several sequences may follow each other.
+        return sinks[(torch.arange(len(self.keys), device=sinks.device) + (self.heads.start or 0)) % len(sinks)]
+
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Share a result among the scorers of this layer."""
         if key not in self.memo:
@@ -63,10 +71,11 @@ class Layer:
 
     def received_attention(self) -> Tensor:
         """`[head, token]`: the attention from all queries, summed over them and averaged over the group."""
-        total = torch.zeros(self.keys.shape[:2], device=self.keys.device)
+        total, sinks = torch.zeros(self.keys.shape[:2], device=self.keys.device), self.sinks
 
         def visit(tile: Tile) -> None:
-            factor = (tile.peak - tile.lse).exp().flatten(1)[:, None]
+            lse = tile.lse if sinks is None else torch.logaddexp(tile.lse, sinks[tile.heads, :, None])
+            factor = (tile.peak - lse).exp().flatten(1)[:, None]
             total[tile.heads, tile.keys] += (factor @ tile.weights.flatten(1, 2))[:, 0]
 
         if self.has_own_queries:
@@ -139,10 +148,15 @@ class Layer:
         if self.has_own_queries:  # then only the last keys can lie ahead
             height = scores.shape[2]
             scores[..., -height:] += torch.full((height, height), -torch.inf, device=scores.device).triu_(1)
-            return scores.softmax(-1)
+            return self._softmax(scores)
         future = self.positions[:, None, None, :] > self.query_positions[:, None, rows, None]
         # A buffered query may be older than every surviving key; it then attends to nothing.
-        return scores.masked_fill_(future, -1e30).softmax(-1).masked_fill_(future, 0)
+        return self._softmax(scores.masked_fill_(future, -1e30)).masked_fill_(future, 0)
+
+    def _softmax(self, scores: Tensor) -> Tensor:
+        if (sinks := self.sinks) is None:
+            return scores.softmax(-1)
+        return scores.softmax(-1) * torch.sigmoid(scores.logsumexp(-1) - sinks[..., None])[..., None]
 
     def _output_gram(self) -> Tensor:
         weight = self.model.output_weight(self.number).float()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvexp.engine.attention import ALIGNMENT, as_bias, hidden_logit
 from kvexp.engine.cache import Cache, Pairs
+from kvexp.models.seam import state_bytes
 
 # Short enough that a long context spreads over a device's processors.
 PAGE_LENGTHS = np.arange(ALIGNMENT, 513, ALIGNMENT)
@@ -35,7 +36,7 @@ class Pages:
     @cached_property
     def spans(self) -> np.ndarray:
         """`[cache, head]`: how many pages."""
-        return -(-self.counts // self.length)
+        return -(-self.counts // max(self.length, 1))
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -70,11 +71,11 @@ class SharedCache:
 
     def __init__(self, members: Sequence[Cache], tokens: Sequence[int] = ()) -> None:
         """`tokens` are the context's. They serve only for drafts."""
-        self.position = members[0].position
+        self.position, self.state = members[0].position, members[0].state
         self.text = "".join(map(chr, tokens))
         self.key = object()  # names this cache without keeping it alive
         self.layers = [_paged(same) for same in zip(*(member.layers for member in members), strict=True)]
-        self.nbytes = sum(pages.nbytes for pages in self.layers)
+        self.nbytes = sum(pages.nbytes for pages in self.layers) + state_bytes(self.state)
 
 
 def on(device: torch.device, array: np.ndarray) -> Tensor:

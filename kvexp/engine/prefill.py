@@ -9,8 +9,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from kvexp.engine.attention import attend_causally
 from kvexp.engine.cache import Cache, Pairs
+from kvexp.engine.feed import feed
 from kvexp.engine.layer import Layer
 from kvexp.models.model import QKV, Model
 
@@ -27,7 +27,6 @@ class ContextTokens:
     n_question: int = 0  # the question's, at the end, when compression is query-aware
     suffix: str = "\n"  # the template's text between the user's turn and the answer
     start: str = ""  # the token that the tokenizer puts before any text, if it does
-    long: bool = False
     encode: Callable[[str], list[int]] = field(compare=False)
 
 
@@ -67,37 +66,27 @@ def prefill(
     keep_hidden: bool = False,
 ) -> Context:
     """`visit` sees each compressible layer while its queries and hidden states exist."""
-    architecture, n_tokens = model.architecture, len(prompt.tokens)
     fingerprint = zlib.crc32(array("q", prompt.tokens))
-    cached: list[Pairs] = []
     layers: list[Layer] = []
 
-    def attention(qkv: QKV) -> Tensor | None:
-        pairs = Pairs.whole(qkv.keys[0].contiguous(), qkv.values[0].contiguous())
-        window = architecture.windows[qkv.number]
-        cached.append(pairs if window is None else pairs.last(window - 1))
-        if window is None:
-            layer = Layer(
-                model=model,
-                rope=model.rope(prompt.long),
-                number=qkv.number,
-                keys=pairs.keys,
-                values=pairs.values,
-                positions=pairs.positions,
-                next_position=n_tokens,
-                queries=qkv.queries[0],
-                query_positions=pairs.positions,
-                hidden=qkv.hidden[0],
-                n_question=prompt.n_question,
-                fingerprint=fingerprint,
-            )
-            visit(layer)
-            queries, hidden = layer.queries if keep_queries else None, layer.hidden if keep_hidden else None
-            layers.append(replace(layer, queries=queries, hidden=hidden))
-        if len(cached) == len(architecture.windows):
-            return None  # nothing reads the last layer's output: the question follows
-        return attend_causally(architecture, qkv.queries[0], pairs.keys, pairs.values, window)[None]
+    def read(qkv: QKV, pairs: Pairs) -> None:
+        layer = Layer(
+            model=model,
+            rope=model.rotation(qkv.number),
+            number=qkv.number,
+            keys=pairs.keys,
+            values=pairs.values,
+            positions=pairs.positions,
+            next_position=len(prompt.tokens),
+            queries=qkv.queries[0],
+            query_positions=pairs.positions,
+            hidden=qkv.hidden[0],
+            n_question=prompt.n_question,
+            fingerprint=fingerprint,
+        )
+        visit(layer)
+        queries, hidden = layer.queries if keep_queries else None, layer.hidden if keep_hidden else None
+        layers.append(replace(layer, queries=queries, hidden=hidden))
 
-    tokens = torch.tensor([prompt.tokens], device=model.device)
-    model.run(tokens, torch.arange(n_tokens, device=model.device)[None], attention, long=prompt.long)
-    return Context(model, prompt, Cache(tuple(cached), n_tokens, prompt.long), tuple(layers))
+    cache = feed(model, None, prompt.tokens, read)
+    return Context(model, prompt, cache, tuple(layers))

@@ -6,38 +6,18 @@ import torch
 from torch import Tensor
 
 from kvexp.engine.attention import Attended, Tile, attend, merge
-from kvexp.engine.cache import Pairs
+from kvexp.engine.feed import feed, with_sinks
 from kvexp.engine.layer import Layer
 from kvexp.engine.prefill import Context
-from kvexp.models.model import QKV, Model
+from kvexp.models.model import QKV
 
 # Given a compressible layer and the replay's own attention inputs, returns the attention output.
 Reader = Callable[[Layer, QKV], Tensor]
 
 
-def replay(
-    context: Context, inputs: Sequence[int] | Tensor, read: Reader | None = None, model: Model | None = None
-) -> list[Pairs]:
-    """Feed token ids, or embeddings `[token, width]`, after the context. Returns their pairs in every layer."""
-    model = model or context.model
-    architecture, start = model.architecture, context.n_tokens
+def replay(context: Context, tokens: Sequence[int], read: Reader) -> None:
     layers = {layer.number: layer for layer in context.layers}
-    fed: list[Pairs] = []
-
-    def attention(qkv: QKV) -> Tensor | None:
-        own = Pairs.whole(qkv.keys[0], qkv.values[0], start)
-        fed.append(own)
-        if read is not None and qkv.number in layers:
-            output = read(layers[qkv.number], qkv)
-        else:
-            both = context.cache.layers[qkv.number].followed_by(own)
-            window = architecture.windows[qkv.number]
-            output = attend(architecture, qkv.queries[0], both.keys, both.values, causal=True, window=window).output
-        return None if len(fed) == len(architecture.windows) else output[None]
-
-    positions = torch.arange(start, start + len(inputs), device=model.device)
-    model.run(torch.as_tensor(inputs, device=model.device)[None], positions[None], attention, long=context.cache.long)
-    return fed
+    feed(context.model, context.cache, tokens, lambda qkv, _: read(layers[qkv.number], qkv))
 
 
 def attend_near(layer: Layer, qkv: QKV, focus: range, n_sink: int, visit: Callable[[Tile, Tensor], None]) -> Attended:
@@ -52,7 +32,7 @@ def attend_near(layer: Layer, qkv: QKV, focus: range, n_sink: int, visit: Callab
         torch.cat([old[:, : min(n_sink, focus.start)], new[0]], 1)
         for old, new in ((layer.keys, qkv.keys), (layer.values, qkv.values))
     )
-    own = attend(architecture, queries, keys, values, causal=True)
+    own = with_sinks(attend(architecture, queries, keys, values, causal=True), qkv.sinks)
 
     def normalise(tile: Tile) -> None:
         visit(tile, (tile.peak - torch.logaddexp(tile.lse, own.lse[tile.heads, :, tile.rows])).exp())

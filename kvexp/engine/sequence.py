@@ -59,6 +59,7 @@ class Sequence:
         assert self.shared is not None
         self.tokens = list(self.tokens)
         self.start = self.shared.position
+        self.state = self.shared.state  # of the recurrent layers, after `n_fed` tokens
         self.cache_key, self.context_text = self.shared.key, self.shared.text
 
     @property

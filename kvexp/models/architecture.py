@@ -9,8 +9,9 @@ from kvexp.errors import KvexpError
 
 # The families that `tests/models/test_families.py` holds against the stock model. Others rely on the load-time check.
 FAMILIES = (
-    *("gemma2", "gemma3", "gemma3_text", "granite", "granitemoehybrid", "llama", "ministral", "ministral3", "mistral"),
-    *("mistral3", "olmo3", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
+    *("gemma2", "gemma3", "gemma3_text", "gemma4", "gemma4_text", "gpt_oss", "granite", "granitemoehybrid", "llama"),
+    *("ministral", "ministral3", "mistral", "mistral3", "olmo3", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
+    *("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"),
 )
 _DELTA_NETS = ("qwen3_5_moe_text", "qwen3_5_text", "qwen3_next")
 
@@ -41,7 +42,8 @@ class Architecture:
     width: int
     max_tokens: int
     long_after: int | None  # LongRoPE changes its frequencies for sequences longer than this
-    model_type: str = ""
+    model_type: str
+    needs_token_ids: bool  # every layer embeds them anew, so no other embeddings can be fed
 
     @cached_property
     def windows(self) -> tuple[int | None, ...]:
@@ -51,6 +53,10 @@ class Architecture:
     def compressible(self) -> tuple[int, ...]:
         """The layers that presses act on. The others stay whole, outside the budget."""
         return tuple(number for number, layer in enumerate(self.layers) if layer.kind == "full")
+
+    @cached_property
+    def recurrent(self) -> tuple[int, ...]:
+        return tuple(number for number, layer in enumerate(self.layers) if layer.kind == "recurrent")
 
     @property
     def is_listed(self) -> bool:
@@ -130,6 +136,7 @@ def describe(name: str, full_config: Any) -> Architecture:
         max_tokens=max_tokens,
         long_after=original if "longrope" in kinds else None,
         model_type=full_config.model_type,
+        needs_token_ids=bool(getattr(config, "hidden_size_per_layer_input", 0)),
     )
 
 

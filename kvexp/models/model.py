@@ -26,9 +26,6 @@ class QKV(NamedTuple):
     hidden: Tensor  # [sequence, token, width], the attention block's input
     sinks: Tensor | None = None  # [head, group]: logits that join the softmax, and have no value
 
-    def __getitem__(self, index: Any) -> Any:  # until no caller slices a QKV
-        return tuple(self)[:5][index]
-
 
 # Returns the attention output, shaped as the queries, or None to end the pass there.
 Attention = Callable[[QKV], Tensor | None]
@@ -46,39 +43,27 @@ class Model:
         self.end_tokens = frozenset([] if ends is None else [ends] if isinstance(ends, int) else ends) | {*end_tokens}
         self.forward_passes = 0
         self._loaded: dict[Any, Any] = {}
-        self._frequencies = self._long_frequencies = None
-        if architecture.long_after is not None:
-            self._frequencies, self._long_frequencies = seam.freeze_long_rope(self.decoder, architecture.long_after)
-        seam.attach(network, [number for number, layer in enumerate(architecture.layers) if layer.kind == "recurrent"])
-        self.architecture, self._modules, self._ropes = observe(self.decoder, architecture)
+        self._is_long, long_after = False, architecture.long_after
+        self._frequencies = [] if long_after is None else seam.freeze_long_rope(self.decoder, long_after)
+        seam.attach(network, architecture.recurrent)
+        self.architecture, self._modules, self._ropes, self._sinks = observe(self.decoder, architecture)
         for number in self._modules:
             seam.note_inputs(self.attention_module(number))
         pack_linears(network)
         if self.device.type == "cpu":
             reuse_freed_memory()
 
-    def run(
-        self,
-        inputs: Tensor,
-        positions: Tensor,
-        attention: Attention,
-        states: States | None = None,
-        *,
-        long: bool = False,
-    ) -> Tensor | None:
+    def run(self, inputs: Tensor, positions: Tensor, attention: Attention, states: States) -> Tensor | None:
         """Final hidden states for token ids `[sequence, token]` or embeddings `[sequence, token, width]`."""
 
         def attend(call: seam.Call) -> Tensor | None:
-            heads, sinks = (call.key.shape[1], -1), call.options.get("s_aux")
-            sinks = None if sinks is None else sinks.float().view(heads)
-            output = attention(
-                QKV(call.number, call.query.unflatten(1, heads), call.key, call.value, call.hidden, sinks)
-            )
+            queries = call.query.unflatten(1, (call.key.shape[1], -1))
+            output = attention(QKV(call.number, queries, call.key, call.value, call.hidden, self.sinks(call.number)))
             return None if output is None else output.flatten(1, 2)
 
         self.forward_passes += 1
-        if self._frequencies is not None:
-            seam.set_frequencies(self.decoder, self.for_length(2**62 * long)._frequencies)
+        if self._frequencies:
+            seam.set_frequencies(self.decoder, self._frequencies[self._is_long])
         return seam.run(self.decoder, inputs, positions, attend, states)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -89,26 +74,25 @@ class Model:
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
 
-    def rope(self, long: bool = False) -> Rope:
-        return self.for_length(2**62 * long).rotation(self.architecture.compressible[0])
-
     def rotation(self, number: int) -> Rope:
         """Of a compressible layer."""
         return self._ropes[number]
 
     def for_length(self, n_tokens: int) -> "Model":
         """The model to run a sequence of this length on, from its prefill to its last token."""
-        frequencies = self._long_frequencies
-        if frequencies is None or not self.architecture.is_long(n_tokens):
+        if (is_long := self.architecture.is_long(n_tokens)) == self._is_long:
             return self
 
         def twin() -> Model:
-            long = copy.copy(self)
-            long._frequencies, long._long_frequencies, long._loaded = frequencies, None, {}
-            long._ropes = {number: replace(rope, frequencies=frequencies) for number, rope in self._ropes.items()}
-            return long
+            other, frequencies = copy.copy(self), self._frequencies[is_long]
+            other._is_long, other._loaded = is_long, {}
+            other._ropes = {number: replace(rope, frequencies=frequencies) for number, rope in self._ropes.items()}
+            return other
 
         return self.loaded("LongRoPE", twin)
+
+    def sinks(self, number: int) -> Tensor | None:
+        return self._sinks.get(number)
 
     def attention_module(self, number: int) -> Any:
         return self.decoder.get_submodule(self._modules[number])

@@ -20,6 +20,7 @@ class Observed(NamedTuple):
     architecture: Architecture  # with its scales
     modules: dict[int, str]  # the names in the decoder of its attention modules
     ropes: dict[int, Rope]  # of the compressible layers
+    sinks: dict[int, Tensor]  # [head, group]
 
 
 def observe(decoder: Any, architecture: Architecture) -> Observed:
@@ -57,6 +58,11 @@ def observe(decoder: Any, architecture: Architecture) -> Observed:
         replace(architecture, layers=tuple(layers)),
         {number: names[call.module] for number, call in by_number.items()},
         {number: _rotation(by_number[number].key, step, known) for number in architecture.compressible},
+        {
+            number: call.options["s_aux"].detach().float().view(call.key.shape[1], -1)
+            for number, call in by_number.items()
+            if call.options.get("s_aux") is not None
+        },
     )
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -26,6 +26,10 @@ class States:
     lengths: list[int]
 
 
+def state_bytes(state: State) -> int:
+    return sum(tensor.nbytes for tensors in state.values() for tensor in tensors)
+
+
 class Call(NamedTuple):
     """What a layer gives its attention function."""
 
@@ -44,7 +48,7 @@ class Call(NamedTuple):
 @dataclass
 class _Pass:
     attend: Callable[[Call], Tensor | None]  # returns what is shaped as the query, or None to end the pass there
-    states: States | None
+    states: States
     hidden: Any = None
 
 
@@ -52,7 +56,7 @@ class _EndOfPass(Exception):
     pass
 
 
-def attach(network: Any, recurrent: list[int]) -> None:
+def attach(network: Any, recurrent: Iterable[int]) -> None:
     """From now on the network runs only through `run`."""
     from transformers import AttentionInterface
 
@@ -70,11 +74,10 @@ def note_inputs(attention: nn.Module) -> None:
 
 
 def run(
-    decoder: Any, inputs: Tensor, positions: Tensor, attend: Callable[[Call], Tensor | None], states: States | None
+    decoder: Any, inputs: Tensor, positions: Tensor, attend: Callable[[Call], Tensor | None], states: States
 ) -> Tensor | None:
     given = {"inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs}
-    if states is not None:
-        states.rows = [dict(row) for row in states.rows]
+    states.rows = [dict(row) for row in states.rows]
     with suppress(_EndOfPass):
         return decoder(**given, position_ids=positions, use_cache=False, kvexp=_Pass(attend, states))[0]
     return None
@@ -96,7 +99,6 @@ def _attention(
 def _recur(forward: Callable, number: int, hidden_states: Tensor, *, kvexp: _Pass, **_: Any) -> Tensor:
     """A recurrent layer, once for all the sequences that bring the same number of tokens."""
     states = kvexp.states
-    assert states is not None, "a pass through recurrent layers needs their states"
     pieces = list(hidden_states.flatten(0, 1).split(states.lengths))
     groups = defaultdict(list)
     for index, (row, length) in enumerate(zip(states.rows, states.lengths, strict=True)):
@@ -145,7 +147,7 @@ def ropes(decoder: Any) -> Iterator[Rope]:
                 yield Rope(frequencies.float().clone(), float(gain))
 
 
-def freeze_long_rope(decoder: Any, long_after: int) -> tuple[Tensor, Tensor]:
+def freeze_long_rope(decoder: Any, long_after: int) -> list[Tensor]:
     """The short and the long frequencies. Stock LongRoPE chooses by a pass's largest position, and so by its batch."""
     rotary, found = decoder.rotary_emb, []
     for position in (0, long_after):
@@ -154,7 +156,7 @@ def freeze_long_rope(decoder: Any, long_after: int) -> tuple[Tensor, Tensor]:
         found.append(rotary.inv_freq.float().clone())
     rotary.rope_type = "default"
     set_frequencies(decoder, found[0])
-    return found[0], found[1]
+    return found
 
 
 def set_frequencies(decoder: Any, frequencies: Tensor) -> None:
@@ -175,10 +177,18 @@ def logits(network: Any, hidden: Tensor) -> Tensor:
 
 
 def output_projection(attention: nn.Module) -> nn.Module:
-    for name in ("o_proj", "out_proj", "c_proj", "dense"):
-        if hasattr(attention, name):
-            return getattr(attention, name)
-    raise KvexpError(f"the press reads the output projection, and kvexp cannot find {type(attention).__name__}'s")
+    return _part(attention, "output projection", "o_proj", "out_proj", "c_proj", "dense")
+
+
+def final_norm(decoder: nn.Module) -> nn.Module:
+    return _part(decoder, "final norm", "norm", "ln_f", "final_layernorm", "final_layer_norm")
+
+
+def _part(module: nn.Module, what: str, *names: str) -> nn.Module:
+    for name in names:
+        if getattr(module, name, None) is not None:
+            return getattr(module, name)
+    raise KvexpError(f"the press reads the {what}, which kvexp cannot find in {type(module).__name__}")
 
 
 def fork(network: Any) -> Any:

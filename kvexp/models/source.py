@@ -31,6 +31,12 @@ def local_accelerator() -> str:
     return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 
 
+def _lacks_bfloat16(device: str) -> bool:
+    """As GPUs before Ampere do. A driver with no GPU of its own cannot tell."""
+    is_here = device.startswith("cuda") and torch.cuda.is_available()
+    return is_here and not torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 class Source:
     """A model that has been found and checked. Its tokenizer and weights load when first asked for."""
 
@@ -68,6 +74,8 @@ class Source:
 
     def network(self) -> Any:
         """The stock network, which nobody else holds."""
+        if self.settings.dtype == "bfloat16" and _lacks_bfloat16(self.settings.device):
+            raise KvexpError("this GPU has no fused attention in bfloat16; set model.dtype=float16")
         folder = self.snapshot.folder
         for pattern in () if self.is_folder else HUB_WEIGHTS:
             folder = fetch(self.settings.name, [pattern], what="model weights", revision=self.snapshot.digest).folder
@@ -99,6 +107,7 @@ class Source:
         if dtype == "auto":
             stored = (self.config.dtype or self.config.get_text_config().dtype) if device != "cpu" else None
             dtype = str(stored or torch.float32).removeprefix("torch.")  # type: ignore[assignment]
+            dtype = "float16" if dtype == "bfloat16" and _lacks_bfloat16(device) else dtype
         return self.settings.model_copy(update={"device": device, "dtype": dtype, "revision": self.snapshot.digest})
 
     @contextmanager

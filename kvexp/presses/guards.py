@@ -89,6 +89,8 @@ def check_cache(cache: Cache, before: Cache) -> None:
     """What a transform returns must fit in a batch with other cells."""
     if not isinstance(cache, Cache) or len(cache.layers) != len(before.layers):
         raise GuardError(f"a transform must return a Cache of {len(before.layers)} layers")
+    if cache.state.keys() != before.state.keys():
+        raise GuardError("a transform dropped the recurrent layers' state; use cache.replacing")
     for number, (pairs, old) in enumerate(zip(cache.layers, before.layers, strict=True)):
         if pairs is old:
             continue

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from kvexp.config import ModelSettings
+from kvexp.engine.prefill import ContextTokens, prefill
 from kvexp.errors import KvexpError
+from kvexp.models.seam import States
 from kvexp.models.source import Source
 from tests.support.models import save_model
 from tests.support.naive import Naive
@@ -24,6 +26,13 @@ GRANITE = {"attention_multiplier": 0.2, "logits_scaling": 0.7, "embedding_multip
 GRANITE_4 = {"layer_types": ["attention"] * 3, "position_embedding_type": "rope", "num_local_experts": 0}
 GRANITE_4 |= {"shared_intermediate_size": 48, "mamba_n_heads": 4}
 MINISTRAL_3 = rope("yarn", factor=128.0, original_max_position_embeddings=32, llama_4_scaling_beta=0.3)
+GEMMA_4 = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
+GEMMA_4 |= {"global_head_dim": 16, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 5.0, "pad_token_id": 0}
+SHARING = {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 259}
+HYBRID = {"layer_types": ["linear_attention", "full_attention", "full_attention", "linear_attention"], "head_dim": 16}
+HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 6, "linear_value_head_dim": 4}
+HYBRID |= {"num_hidden_layers": 4}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
 FAMILIES = {
     "llama": ("llama", {}),
     "llama, as many KV heads as query heads": ("llama", {"num_key_value_heads": 4}),
@@ -51,6 +60,12 @@ FAMILIES = {
     "ministral3": ("ministral3", MINISTRAL_3),
     "ministral3, multimodal": ("mistral3", MINISTRAL_3),
     "olmo3": ("olmo3", MIXED),
+    "gpt_oss": ("gpt_oss", MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2} | rope("default")),
+    "gemma4, shared layers": ("gemma4_text", GEMMA_4 | SHARING),
+    "gemma4, multimodal": ("gemma4", GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+    "qwen3_5": ("qwen3_5", HYBRID),
+    "qwen3_5_moe": ("qwen3_5_moe", HYBRID | EXPERTS),
+    "qwen3_next": ("qwen3_next", HYBRID | EXPERTS | {"layer_types": ["linear_attention", "full_attention"] * 2}),
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0, 1]}),
 }
 # One within the sliding window and LongRoPE's short range, two beyond; the longest takes the tiled kernel.
@@ -105,24 +120,28 @@ def test_scorers_see_the_stock_attention_weights(family):
     lab, naive = family
     row = ROWS[1]
     tokens = torch.tensor([lab.prompt("tova", row).context.tokens])
-    weights = naive.network(tokens, output_attentions=True).attentions
+    attending = [number for number, layer in enumerate(naive.layers) if hasattr(layer, "self_attn")]
+    weights = dict(zip(attending, naive.network(tokens, output_attentions=True).attentions, strict=True))
     for number, keep in zip(lab.model.architecture.compressible, mask_of(lab.one("tova", row)), strict=True):
         best = weights[number][0, :, -1, :-1].mean(0).topk(keep[0].sum() - 1).indices
         assert keep[0].nonzero()[0].tolist() == [*sorted(best.tolist()), tokens.shape[1] - 1]
 
 
 def test_unrotating_gives_the_same_vector_at_any_position(family):
-    """Equal tokens give equal hidden states in every layer, and so equal keys before RoPE."""
-    from kvexp.engine.prefill import ContextTokens, prefill
+    """Alone in its sequence, a token has the same keys before RoPE wherever it stands."""
+    model, positions, keys = family[0].model, torch.tensor([0, 9, 50]), {}
 
-    lab, _ = family
-    context = prefill(lab.model, ContextTokens(tokens=(7,) * 20, texts=(), encode=list), lambda layer: None)
-    for layer in context.layers:
-        rope, keys = lab.model.rotation(layer.number), layer.keys
-        plain = rope.undo(keys, layer.positions)
-        torch.testing.assert_close(plain, plain[:, :1].expand_as(keys), atol=1e-3, rtol=0)
-        torch.testing.assert_close(rope.apply(plain, layer.positions), keys)
-        torch.testing.assert_close(rope.shift(keys[:, :1], torch.tensor([9])), keys[:, 9:10], atol=1e-3, rtol=0)
+    def attention(qkv):
+        keys[qkv.number] = qkv.keys[:, :, 0].transpose(0, 1)
+        return torch.ones_like(qkv.queries)
+
+    model.run(torch.full((3, 1), 7), positions[:, None], attention, States([{}] * 3, [1] * 3))
+    for layer in prefill(model, ContextTokens(tokens=(7,), texts=(), encode=list), lambda layer: None).layers:
+        rope, rotated = layer.rope, keys[layer.number]
+        plain = rope.undo(rotated, positions)
+        torch.testing.assert_close(plain, plain[:, :1].expand_as(rotated), atol=1e-3, rtol=0)
+        torch.testing.assert_close(rope.apply(plain, positions), rotated)
+        torch.testing.assert_close(rope.shift(rotated[:, :1], positions[1:2]), rotated[:, 1:2], atol=1e-3, rtol=0)
 
 
 def test_a_model_whose_layers_all_slide_runs_only_uncompressed(tmp_path):

@@ -30,8 +30,12 @@ SHAPE = {
 }
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 _VISION |= {"image_size": 8, "patch_size": 4}
+QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
 MULTIMODAL = {
     "gemma3": ("gemma3_text", {"vision_config": _VISION, "mm_tokens_per_image": 1, "eos_token_id": 0}),
+    "gemma4": ("gemma4_text", {}),
+    "qwen3_5": ("qwen3_5_text", {"vision_config": QWEN_VISION}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": QWEN_VISION}),
     "mistral3": ("ministral3", {"vision_config": _VISION | {"model_type": "pixtral"}}),
 }
 
@@ -61,7 +65,7 @@ def tiny_config(model_type, **changes):
 
 
 def auto_class(config):
-    return AutoModelForImageTextToText if config.model_type == "mistral3" else AutoModelForCausalLM
+    return AutoModelForImageTextToText if config.model_type in MULTIMODAL else AutoModelForCausalLM
 
 
 def random_network(config, seed=0):

@@ -11,6 +11,11 @@ class Naive:
         auto = auto_class(AutoConfig.from_pretrained(folder))
         self.network = auto.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
         self.layers = self.network.get_decoder().layers
+        config = self.network.config.get_text_config()
+        modes = dict(enumerate(getattr(config, "kv_sharing_modes", ())))
+        stores = {config.layer_types[number]: number for number, mode in modes.items() if mode == "store"}
+        # A layer that reads another's pairs loses those that the other loses.
+        self.sources = {number: stores[config.layer_types[number]] for number, mode in modes.items() if mode == "reuse"}
 
     @torch.no_grad()
     def logits(self, tokens, hidden=None):
@@ -31,7 +36,7 @@ class Naive:
     def masked_logits(self, tokens, keep):
         """`keep[layer]` is `[KV head, context token]`, and binds every query after the context."""
         hidden = {}
-        for number, mask in keep.items():
+        for number, mask in (keep | {reader: keep[n] for reader, n in self.sources.items() if n in keep}).items():
             n_context = mask.shape[1]
             hidden[number] = torch.zeros(len(mask), len(tokens), len(tokens), dtype=torch.bool)
             hidden[number][:, n_context:, :n_context] = ~torch.as_tensor(mask)[:, None]

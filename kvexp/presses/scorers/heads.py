@@ -101,8 +101,8 @@ class DuoAttentionOnTheFly(ContextScorer):
         reaches: list[Tensor] = []
         for text in self.texts:
             tokens = tuple(prompt.encode(prompt.start + text))[: model.architecture.max_tokens]
-            sample = replace(prompt, tokens=tokens, n_question=0, long=model.architecture.is_long(len(tokens)))
-            prefill(model, sample, lambda layer: reaches.append(_reach(layer)))
+            sample = replace(prompt, tokens=tokens, n_question=0)
+            prefill(model.for_length(len(tokens)), sample, lambda layer: reaches.append(_reach(layer)))
         return context.stack(reaches).unflatten(0, (len(self.texts), -1)).mean(0)
 
 

@@ -21,13 +21,13 @@ class KeyRerotation(Transform):
     rerotate_keys: bool = True
 
     def apply(self, cache: Cache, prefilled: Prefilled, budget: Budget) -> Cache:
-        def close_up(pairs: Pairs) -> Pairs:
+        def close_up(number: int, pairs: Pairs) -> Pairs:
             slots = torch.arange(pairs.keep.shape[1], device=pairs.keep.device)
             positions = cache.position - pairs.keep.sum(1, keepdim=True) + slots
-            keys = prefilled.context.model.rope(cache.long).shift(pairs.keys, positions - pairs.positions)
+            keys = prefilled.context.model.rotation(number).shift(pairs.keys, positions - pairs.positions)
             return replace(pairs, keys=keys.to(pairs.keys.dtype), positions=positions)
 
         if not self.rerotate_keys:
             return cache
         numbers = prefilled.context.model.architecture.compressible
-        return cache.replacing({number: close_up(cache.layers[number].compacted()) for number in numbers})
+        return cache.replacing({number: close_up(number, cache.layers[number].compacted()) for number in numbers})

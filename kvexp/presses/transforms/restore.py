@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import pad
 
 from kvexp.engine.cache import Cache
+from kvexp.engine.feed import feed
 from kvexp.engine.prefill import Context
-from kvexp.engine.replay import replay
-from kvexp.errors import KvexpError
+from kvexp.errors import KvexpError, MeaninglessCell
 from kvexp.models.architecture import Architecture
 from kvexp.models.model import Model
 from kvexp.presses.budget import Budget
@@ -25,6 +25,11 @@ class RestoreKV(Transform, Checkpointed):
 
     reads_evicted = follows_eviction = True
     kvzip_plus_normalization: bool = False  # each scorer has its own checkpoint
+
+    def bind(self, architecture: Architecture) -> Self:
+        if architecture.needs_token_ids:
+            raise MeaninglessCell(f"RestoreKV feeds embeddings, and every layer of {architecture.name} reads token ids")
+        return super().bind(architecture)
 
     def files(self, architecture: Architecture) -> Sequence[str]:
         return "adapter_config.json", "adapter_model.*", "restore_embeddings.safetensors"
@@ -65,7 +70,7 @@ class RestoreKV(Transform, Checkpointed):
 
     def _restore(self, context: Context) -> Cache:
         adapted, embeddings = self._load(context.model)
-        return context.cache.followed_by(replay(context, embeddings, model=adapted), adapted.architecture.windows)
+        return context.cache.followed_by(feed(adapted, context.cache, embeddings), adapted.architecture.windows)
 
     def _load(self, model: Model) -> tuple[Model, Tensor]:
         def load() -> tuple[Model, Tensor]:
