@@ -1,140 +1,156 @@
-"""Tables for the terminal. Every string goes in as `Text`, so that brackets in a name are never read as markup."""
+"""What the commands print: a grid's summary, the list of runs, and a comparison."""
 
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from kvexp.results.analysis.compare import Comparison
-from kvexp.results.analysis.intervals import Estimate
+from kvexp.results.analysis.points import Group, group
 from kvexp.results.analysis.runs import Analysis
+from kvexp.results.analysis.safety import Verdict, verdicts
+from kvexp.results.mlflow.view import KEEP_THE_VIEW
 from kvexp.results.publish import Published
-from kvexp.results.report.wording import BOUND_LEGEND, BOUND_MARK, counted, excludes_zero, interval, number
+from kvexp.results.report import detail_tables, wording
+from kvexp.results.report.layout import Line, Table
+from kvexp.results.report.main_tables import low_baseline, main_table
+from kvexp.results.report.terminal import print_table, say, without_details
 
-_NAME_WIDTH = 36  # worth more than the intervals of the differences
-_ID_WIDTH = 10
-Column = tuple[str, list[Text]]
+_ALWAYS_LISTED = 32  # a grid with more runs than this, and than the terminal has lines, is shown as presses by ratios
+_MOST_NOTES = 6  # of one kind; 2 where the summary must be brief
+Note = tuple[str, str]  # text and style
 
 
 def print_summary(published: Published, console: Console) -> None:
-    """The cells, their floors and failures, and where to look next."""
-    print_runs(published.analyses, console)
-    say(console, f"Report: {_near(published.report)}")
-    if published.problem:
-        say(console, published.problem, "red")
-    elif published.link:
-        say(console, f"MLflow: {published.link}")
+    """The largest safe ratios, the cells, their floors and failures, and where to look next."""
+    analyses, groups = published.analyses, group(published.analyses)
+    brief = len(analyses) > max(_ALWAYS_LISTED, console.height - 12)
+    head = _safe_ratios(groups, 3 if brief else 2 * _MOST_NOTES)
+    tail = [*_notes(analyses, 2 if brief else _MOST_NOTES), *_places(published)]
+    for note in head:
+        say(console, *note)
+    if brief:
+        used = sum(len(text) // console.width + 1 for text, _ in head + tail)
+        _print_pivot(groups, console, console.height - used - 1)
     else:
-        folder = _near(published.output_dir)
-        option = "" if folder == "outputs" else f" --output-dir {shlex.quote(folder)}"
-        say(console, f"MLflow: python -m kvexp ui{option}")
+        _print_runs(analyses, groups, console)
+    for note in tail:
+        say(console, *note)
 
 
 def print_runs(analyses: Sequence[Analysis], console: Console) -> None:
-    # A narrow terminal loses the intervals of the differences, then an achieved ratio that the names already give.
-    room = console.width - _ID_WIDTH - min(_NAME_WIDTH, max((len(a.name) for a in analyses), default=0))
-    for detailed in (("baseline", "twin"), ("twin",), ()):
-        columns = _columns(analyses, detailed)
-        if sum(max(len(header), *map(len, cells)) + 2 for header, cells in columns) <= room:
-            break
-    else:
-        if all(_removed_as_asked(analysis) for analysis in analyses):
-            columns = [column for column in columns if column[0] != "removed"]
-    ids = ("run", [Text(analysis.run.id, style="dim") for analysis in analyses])
-    names = ("name", [Text(analysis.name) for analysis in analyses])
-    _print_columns(console, [ids, names, *columns], wrapping="name")
-    _print_notes(analyses, console)
+    _print_runs(analyses, group(analyses), console)
+    for note in _notes(analyses, max(_MOST_NOTES, len(analyses))):
+        say(console, *note)
 
 
 def print_comparison(comparison: Comparison, console: Console) -> None:
-    common = comparison.difference["mean"]["rows"]
-    for letter, run, name in zip("AB", comparison.runs, comparison.names, strict=True):
-        say(console, f"{letter}: {run.id}  {name}  ({common:,} of its {counted(len(run.rows), 'row')} are paired)")
-    tasks, first, second, differences = zip(*comparison.lines(), strict=True)
-    columns = [
-        ("task", [*map(Text, tasks[:-1]), Text(tasks[-1], style="bold")]),
-        ("rows", [Text(str(found["rows"])) for found in differences]),
-        ("A", [Text(number(found["value"])) for found in first]),
-        ("B", [Text(number(found["value"])) for found in second]),
-        ("A - B", [_difference(found, detailed=False) for found in differences]),
-        ("95% interval", [Text(interval(found, signed=True)) for found in differences]),
-    ]
-    _print_columns(console, columns, wrapping="task")
+    table = detail_tables.comparison_layout(comparison)
+    if len(comparison.pairs) == 1:
+        [pair] = comparison.pairs
+        for letter, point, name in zip("AB", pair.points, pair.names, strict=True):
+            rows = wording.counted(len(point.values.rows if point.values else point.runs[0].problems.rows), "row")
+            paired = f"{pair.difference['mean']['rows']:,} of its {rows} are paired"
+            say(console, f"{letter}: {' '.join(point.ids)}  {name}  ({paired})")
+        table.blocks = [replace(block, title="") for block in table.blocks]
+    print_table(console, table, spare_columns=("p", "rows"), whole_legend=True)
+    if comparison.unpaired:
+        say(console, f"Left out, for want of a complete partner: {wording.listed(comparison.unpaired)}.", "yellow")
 
 
-def say(console: Console, text: str, style: str = "") -> None:
-    """Unbroken, so that a path or a command can be copied."""
-    console.print(Text(text, style=style), soft_wrap=True)
+def _print_runs(analyses: Sequence[Analysis], groups: Sequence[Group], console: Console) -> None:
+    # A narrow terminal loses the intervals from the right, then an achieved ratio that the names already give.
+    spare = ["top-1", *["removed"] * all(map(_removed_as_asked, analyses))]
+    print_table(console, detail_tables.runs_table(analyses, groups), ids=True, spare_details=True, spare_columns=spare)
+    for table in (detail_tables.generation_table(analyses), detail_tables.scores_table(groups, "turns")):
+        print_table(console, Table(list(map(without_details, table.blocks))))
+    if any(len(point.runs) > 1 for one in groups for point in one.points):
+        say(console, "Seeds pooled, ± their standard deviation:", "bold")
+        print_table(console, main_table(groups))
 
 
-def _print_columns(console: Console, columns: Sequence[Column], wrapping: str) -> None:
-    """Only the column named `wrapping` gives way in a narrow terminal; numbers are never cut."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for header, _ in columns:
-        left = header not in ("rows", "removed", "score", "KL", "A", "B")
-        table.add_column(Text(header), justify="left" if left else "right", no_wrap=header != wrapping, overflow="fold")
-    for line in zip(*(cells for _, cells in columns), strict=True):
-        table.add_row(*line)
-    console.print(table)
-    shown = "".join(cell.plain for header, cells in columns for cell in cells if header != wrapping)
-    for mark, legend in ((BOUND_MARK, BOUND_LEGEND), ("*", "The paired 95% interval excludes 0.")):
-        if mark in shown:
-            console.print(Text(f"{mark} {legend}", style="dim"))
+def _print_pivot(groups: Sequence[Group], console: Console, room: int) -> None:
+    """Presses by ratios in `room` lines: if they do not all fit, the best of the first block."""
+    table = main_table(groups)
+    room -= 3  # the legend and the last line
+    points = {run: point for one in groups for point in one.points for run in point.ids}
+
+    def merit(line: Line) -> float:
+        found = [(p.values.measure.sign, p.estimates) for p in map(points.__getitem__, line.runs) if p.values]
+        return sum(sign * one["mean"]["value"] for sign, one in found if one) / len(found) if found else -float("inf")
+
+    lines = sum(len(block.lines) for block in table.blocks)
+    rest = ""
+    if table and lines + sum(2 + bool(block.title) for block in table.blocks) > room:
+        block = table.blocks[0]
+        best = sorted(block.lines, key=merit, reverse=True)[: max(3, room - 2 - bool(block.title))]
+        table, rest = Table([replace(block, lines=best)], *table.notes), f"The best {len(best)} of {lines} lines. "
+    print_table(console, table)
+    say(console, f"{rest}`python -m kvexp runs` lists all {len(points)} runs.", "dim")
 
 
-def _difference(found: Estimate, detailed: bool) -> Text:
-    clear = excludes_zero(found)
-    text = number(found["value"], signed=True).rjust(6) + ("*" if clear else " ")
-    style = "" if not clear else "green" if found["value"] > 0 else "red"
-    return Text(f"{text} {interval(found, signed=True)}" if detailed else text, style=style)
+def _safe_ratios(groups: Sequence[Group], most: int) -> list[Note]:
+    """Presses with the same verdict share a line."""
+    found = {one: verdicts(one) for one in groups}
+    everything = [verdict for some in found.values() for verdict in some]
+    if not everything:
+        return []
+    alike: dict[tuple[str, str], list[Verdict]] = defaultdict(list)
+    for one, some in found.items():
+        for verdict in sorted(some, key=lambda verdict: -_removed(verdict)):
+            text = wording.safe_amount(verdict) + f" ({wording.safe_limit(verdict)})".removesuffix(" ()")
+            alike[f"{one.title}: " * (len(groups) > 1), text].append(verdict)
+    notes = [(f"Largest safe ratio ({wording.safe_meaning(everything)}):", "bold")]
+    for (title, text), some in list(alike.items())[:most]:
+        notes.append((f"  {title}{wording.listed((v.series for v in some), 1 if len(some) > 3 else 3)}: {text}", ""))
+    if rest := sum(map(len, list(alike.values())[most:])):
+        notes.append((f"  and {rest} more in the report", "dim"))
+    return notes + [(f"  {warning}", "yellow") for warning in [low_baseline(everything)] if warning]
 
 
-def _removed_as_asked(analysis: Analysis) -> bool:
-    asked, summary = analysis.run.cell.config["ratio"], analysis.summary
-    return summary is None or (asked is not None and abs(summary["achieved_ratio"] - asked) < 0.005)
+def _removed(verdict: Verdict) -> float:
+    return (verdict.safe.mean("achieved_ratio") or 0) if verdict.safe else 0
 
 
-def _columns(analyses: Sequence[Analysis], detailed: Sequence[str]) -> list[Column]:
-    lines = []
-    for analysis in analyses:
-        line: dict[str, Text] = {}
-        if summary := analysis.summary:
-            line["removed"] = Text(number(summary["achieved_ratio"], 3))
-            if scores := summary["scores"]:
-                line["score"] = Text(number(scores["mean"]["value"]), style="bold")
-                line["95% interval"] = Text(interval(scores["mean"]))
-            for role, estimates in analysis.differences.items():
-                line["vs twin" if role == "twin" else "vs base"] = _difference(estimates["mean"], role in detailed)
-            if "kl" in summary["fidelity"]:
-                line["KL"] = Text(number(summary["fidelity"]["kl"]["value"], 3))
-        else:
-            line["95% interval"] = Text(analysis.progress.status, style="red")
-        lines.append(line)
-    headers = ("removed", "score", "95% interval", "vs base", "vs twin", "KL")
-    columns = [(h, [line.get(h, Text("")) for line in lines]) for h in headers if any(h in line for line in lines)]
-    if not any("score" in line for line in lines):
-        columns = [("status" if header == "95% interval" else header, cells) for header, cells in columns]
-    return columns
-
-
-def _print_notes(analyses: Sequence[Analysis], console: Console) -> None:
+def _notes(analyses: Sequence[Analysis], most: int) -> list[Note]:
+    notes = [(wording.metrics(analyses, most_tasks=3), "dim")]
     floors = [(a.name, a.summary["floors"]) for a in analyses if a.summary and a.summary["floors"]]
-    if floors:
-        console.print("Floors and fallbacks that activated:", style="yellow")
-    for name, counts in floors:
-        console.print(Text(f"  {name}: " + ", ".join(f"{floor} ×{count:,}" for floor, count in counts.items())))
+    if len(floors) > most:
+        runs = Counter(floor for _, counts in floors for floor in counts)
+        listing = ", ".join(f"{floor} {count}" for floor, count in runs.most_common())
+        notes.append((f"Runs with floors and fallbacks: {listing}.", "yellow"))
+    elif floors:
+        notes.append(("Floors and fallbacks that activated:", "yellow"))
+        notes += [(f"  {name}: " + ", ".join(f"{f} ×{n:,}" for f, n in counts.items()), "") for name, counts in floors]
+    notes += [(caution, "yellow") for caution in wording.cautions(analyses)]
     unfinished = defaultdict(list)
     for analysis in analyses:
         if not analysis.progress.complete:
             unfinished[analysis.progress.message].append(analysis.name)
-    for message, names in unfinished.items():
-        who = ", ".join(names) if len(names) <= 3 else f"{len(names)} runs"
-        say(console, f"Not complete: {who}: {message}", "red")
+    notes += [
+        (f"Not complete: {wording.listed(names)}: {why}", "red") for why, names in list(unfinished.items())[:most]
+    ]
+    if rest := sum(map(len, list(unfinished.values())[most:])):
+        notes.append((f"Not complete: {wording.counted(rest, 'more run')}; the report gives the reasons.", "red"))
+    return [note for note in notes if note[0]]
+
+
+def _places(published: Published) -> list[Note]:
+    report = (f"Report: {_near(published.report)}", "")
+    if published.problem:
+        return [report, (published.problem, "red")]
+    if published.link:
+        return [report, (f"MLflow: {published.link}", ""), (KEEP_THE_VIEW, "dim")]
+    folder = _near(published.output_dir)
+    return [report, ("MLflow: python -m kvexp ui" + f" --output-dir {shlex.quote(folder)}" * (folder != "outputs"), "")]
+
+
+def _removed_as_asked(analysis: Analysis) -> bool:
+    asked, summary = analysis.cell.config["ratio"], analysis.summary
+    return summary is None or (asked is not None and abs(summary["achieved_ratio"] - asked) < 0.005)
 
 
 def _near(path: Path) -> str:

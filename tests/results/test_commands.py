@@ -55,7 +55,7 @@ def test_compare_pairs_the_common_rows(store, command):
     shown = command("compare", a, b)
     assert "tova ratio=0.5 model=other  (4 of its 5 rows are paired)" in shown
     assert "+12.5" in shown and "conservative bound" in shown
-    assert "| +12.5 [" in command("compare", a, b, "--format", "md")
+    assert " +12.5 [" in command("compare", a, b, "--format", "md")
 
 
 def test_mistakes_get_one_clear_message(store, command, tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from kvexp.results.analysis.intervals import estimate, paired
+from kvexp.results.analysis.intervals import correct, estimate, paired
 from tests.results.stand_ins import make_rows
 
 TRIALS = 400
@@ -71,6 +71,60 @@ def test_an_unbounded_value_has_no_interval_on_few_rows():
     assert bounds(estimate(make_rows(["a"], 3), [0.1, 7.0, 0.4], "unbounded")["mean"]) == (None, None)
 
 
+def test_a_graded_difference_with_many_ties_is_about_as_narrow_as_students():
+    second = np.array([40.0, 12.5, 66.7, 0, 28.6, 50, 100, 18.2, 33.3, 0, 80, 22.2])
+    first = second + np.array([0, 15, 0, 0, 0, 0, 0, 13, 0, 0, 0, 0])
+    found = paired(make_rows(["a"], 12), first, second)["mean"]
+    student = stats.ttest_rel(first, second).confidence_interval()
+    assert (found["wins"], found["losses"], found["ties"], found["note"]) == (2, 0, 10, "")
+    assert 1 < (found["high"] - found["low"]) / (student.high - student.low) < 1.7
+
+
+@pytest.mark.parametrize("scale", ["score", "unbounded"])
+def test_without_ties_a_difference_is_the_paired_t_test(scale):
+    first, second = 100 * np.random.default_rng(1).random((2, 8))
+    found, expected = paired(make_rows(["a"], 8), first, second, scale)["mean"], stats.ttest_rel(first, second)
+    assert (*bounds(found), found["p"]) == pytest.approx((*expected.confidence_interval(), expected.pvalue))
+    assert found["wins"] == (first > second if scale == "score" else first < second).sum()
+
+
+@pytest.mark.parametrize(("wins", "losses", "ties"), [(5, 0, 7), (8, 1, 91), (3, 30, 7), (4, 4, 0)])
+def test_right_or_wrong_rows_get_mcnemars_exact_test(wins, losses, ties):
+    first, second = [100] * wins + [0] * losses + [100] * ties, [0] * wins + [100] * losses + [100] * ties
+    found = paired(make_rows(["a"], len(first)), first, second)["mean"]
+    assert found["p"] == pytest.approx(stats.binomtest(wins, wins + losses).pvalue)
+
+
+def test_holms_correction():
+    table = [{"mean": {"p": p}, "tasks": {"a": {"p": 0.3}}, "turns": {}} for p in (0.04, 0.005, 0.6, 0.03)]
+    correct(table)
+    assert [one["mean"]["p_holm"] for one in table] == pytest.approx([0.09, 0.02, 0.6, 0.09])
+    assert [one["tasks"]["a"]["p_holm"] for one in table] == [1] * 4
+
+
+def graded_coverage(rows, differing, shift, trials=TRIALS):
+    """The same for scores like F1, and the median width over that of a t-interval.
+
+    A share `differing` of the rows get a new answer, whose score is drawn afresh and then scaled by `shift`.
+    """
+    rng, records = np.random.default_rng(0), make_rows(["a"], rows)
+    truth, hits, widths = differing * (shift - 1) * 40, 0, []
+    for _ in range(trials):
+        second, fresh = 100 * rng.beta(2, 3, (2, rows))
+        first = np.where(rng.random(rows) < differing, shift * fresh, second)
+        low, high = bounds(paired(records, first, second)["mean"])
+        hits += low <= truth <= high
+        if (first != second).any():
+            widths.append((high - low) / 2 / stats.sem(first - second) / stats.t.ppf(0.975, rows - 1))
+    return hits / trials, float(np.median(widths))
+
+
+@pytest.mark.parametrize(("rows", "differing", "shift"), [(12, 1 / 6, 0.5), (50, 0.1, 0), (50, 1, 0.5)])
+def test_the_interval_of_a_graded_difference_covers_the_truth_and_is_not_wasteful(rows, differing, shift):
+    covered, width = graded_coverage(rows, differing, shift)
+    assert covered > 0.925 and width < 1.6
+
+
 def coverage(tasks, contexts, questions, trials=TRIALS):
     """How often the paired interval holds the true difference between two presses that answer right or wrong.
 
@@ -79,17 +133,17 @@ def coverage(tasks, contexts, questions, trials=TRIALS):
     """
     rng = np.random.default_rng(0)
     rows = make_rows([f"task{i}" for i in range(tasks)], contexts * questions)
-    rows = [replace(row, context_key=str(row.index // questions)) for row in rows]
+    rows = [replace(row, cluster_key=str(row.index // questions)) for row in rows]
     skills = np.linspace(-0.3, 0.9, tasks)[:, None, None] + np.array([0.3, 0])[:, None, None, None]  # [press, task]
     truth = 100 * (stats.norm.cdf(skills[0]) - stats.norm.cdf(skills[1])).mean()
     hits = 0
-    for trial in range(trials):
+    for _ in range(trials):
         shared, by_press = rng.normal(size=(1, tasks, contexts, 1)), rng.normal(size=(2, tasks, contexts, 1))
         difficulty = (
             0.6**0.5 * shared + 0.3**0.5 * by_press + 0.1**0.5 * rng.normal(size=(2, tasks, contexts, questions))
         )
         first, second = (100.0 * (difficulty < skills)).reshape(2, -1).tolist()
-        low, high = bounds(paired(rows, first, second, seed=trial)["mean"])
+        low, high = bounds(paired(rows, first, second)["mean"])
         hits += low <= truth <= high
     return hits / trials
 

@@ -1,6 +1,9 @@
 """The engine's own results, on a tiny model, through the store into MLflow and the report."""
 
+import base64
 import json
+import re
+import zlib
 
 import numpy as np
 import pandas as pd
@@ -52,8 +55,8 @@ def test_the_logged_numbers_agree_with_each_other(metrics):
 def test_awkward_text_stays_text(outputs):
     [report] = outputs.glob("reports/*/report.html")
     page = report.read_text(encoding="utf-8")
-    data = json.loads(page.split('type="application/json">')[1].split("</script>")[0])
-    assert CONTEXT in "".join(data["viewer"]["texts"][0])
+    view = json.loads(zlib.decompress(base64.b64decode(re.search('id="view-0".*?>(.*?)<', page)[1])))
+    assert CONTEXT in "".join(view["texts"][0])
     assert "<b>The code" not in page
     scores = pd.read_csv(report.with_name("tables") / "scores.csv").query("name == 'no_press'")
     np.testing.assert_equal(list(scores["task"]), [np.nan, *TASKS])

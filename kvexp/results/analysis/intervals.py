@@ -1,20 +1,15 @@
-"""95% intervals for a mean of task means: a bootstrap over contexts, or a conservative bound where that would fail."""
+"""Means and paired differences, overall, by task and by turn, with 95% intervals and p-values."""
 
-from collections.abc import Sequence
-from typing import Literal, TypedDict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, TypedDict, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from kvexp.results.analysis.spread import TIE, Scale, Spread
 from kvexp.results.store.records import RowRecord
 
-TAIL = 0.025
-RESAMPLES = 4000
-MIN_CONTEXTS = 10
-# Contexts that differ from their task's commonest value. Six is the fewest with which a sign test reaches 5%.
-MIN_VARYING = 6
-
-# A score lies in [0, 100] and a difference in [-100, 100]. An unbounded value has no conservative bound.
-Scale = Literal["score", "difference", "unbounded"]
+LEVEL = 0.05
 
 
 class Estimate(TypedDict):
@@ -22,107 +17,110 @@ class Estimate(TypedDict):
     low: float | None
     high: float | None
     rows: int
-    note: str  # why this is not a bootstrap interval; empty when it is one
+    note: str  # why this is a conservative bound, or has no interval; empty otherwise
 
 
-class Estimates(TypedDict):
-    mean: Estimate
-    tasks: dict[str, Estimate]
+class Difference(Estimate):
+    first: float  # the two means, on the rows that are paired
+    second: float
+    wins: int  # rows on which the first is better
+    losses: int
+    ties: int
+    p: float
+    p_holm: float  # equal to `p` until `correct` has seen its table
 
 
-def estimate(
-    rows: Sequence[RowRecord], values: Sequence[float | None], scale: Scale = "score", seed: int = 0
-) -> Estimates | None:
+E = TypeVar("E", bound=Estimate)
+
+
+class Breakdown(TypedDict, Generic[E]):
+    mean: E
+    tasks: dict[str, E]
+    turns: dict[str, E]  # under "turn 0" and so on; empty without conversations
+
+
+Estimates = Breakdown[Estimate]
+Differences = Breakdown[Difference]
+
+
+def estimate(rows: Sequence[RowRecord], values: ArrayLike, scale: Scale = "score") -> Estimates | None:
     """Each task's mean and the mean of those, over the rows that have a value; None if none has."""
-    known = [(row, value) for row, value in zip(rows, values, strict=True) if value is not None]
-    if not known:
-        return None
-    tasks = {task: i for i, task in enumerate(dict.fromkeys(row.task for row, _ in known))}
-    contexts = {key: i for i, key in enumerate(dict.fromkeys(row.context_key for row, _ in known))}
-    place = ([contexts[row.context_key] for row, _ in known], [tasks[row.task] for row, _ in known])
-    counts, sums = np.zeros((2, len(contexts), len(tasks)))  # [context, task]
-    np.add.at(counts, place, 1)
-    np.add.at(sums, place, [value for _, value in known])
-    resampled = _resample(counts, sums, seed)
 
-    def over(columns: slice) -> Estimate:
-        return _interval(counts[:, columns], sums[:, columns], resampled[:, columns], scale)
+    def one(task: np.ndarray, context: np.ndarray, values: np.ndarray) -> Estimate:
+        spread = Spread.of(task, context, values)
+        if scale == "unbounded":
+            return _estimate(spread, len(values), spread.note, None if spread.note else spread.student(LEVEL / 2))
+        ends = spread.bound(LEVEL / 2, signed=False) if spread.obstacle else spread.wilson(LEVEL / 2)
+        return _estimate(spread, len(values), spread.obstacle, ends)
 
-    return {"mean": over(slice(None)), "tasks": {task: over(slice(i, i + 1)) for task, i in tasks.items()}}
+    return _break_down(rows, [values], one)
 
 
 def paired(
-    rows: Sequence[RowRecord], first: Sequence[float | None], second: Sequence[float | None], seed: int = 0
-) -> Estimates | None:
+    rows: Sequence[RowRecord], first: ArrayLike, second: ArrayLike, scale: Scale = "score"
+) -> Differences | None:
     """`first - second`, row by row."""
-    differences = [None if a is None or b is None else a - b for a, b in zip(first, second, strict=True)]
-    return estimate(rows, differences, "difference", seed)
+
+    def one(task: np.ndarray, context: np.ndarray, a: np.ndarray, b: np.ndarray) -> Difference:
+        spread = Spread.between(task, context, a, b, scale)
+        ends = None if spread.note else spread.student(LEVEL / 2)
+        if scale == "score":
+            ends = (max(ends[0], -100), min(ends[1], 100)) if ends else spread.bound(LEVEL / 2, signed=True)
+        gains = a - b if scale == "score" else b - a
+        wins, losses, weights = int((gains > TIE).sum()), int((gains < -TIE).sum()), 1 / np.bincount(task)[task]
+        return {
+            **_estimate(spread, len(a), spread.note, ends),
+            "first": float(np.average(a, weights=weights)),
+            "second": float(np.average(b, weights=weights)),
+            "wins": wins,
+            "losses": losses,
+            "ties": len(a) - wins - losses,
+            "p": spread.p,
+            "p_holm": spread.p,
+        }
+
+    return _break_down(rows, [first, second], one)
 
 
-def _resample(counts: np.ndarray, sums: np.ndarray, seed: int) -> np.ndarray:
-    """Task means, [resample, task]. Each task is a stratum, except that tasks which share a context are one."""
-    from scipy.sparse.csgraph import connected_components
-
-    n_strata, stratum_of = connected_components(counts.T @ counts)
-    means = np.tile(sums.sum(0) / counts.sum(0), (RESAMPLES, 1))
-    rng = np.random.default_rng(seed)
-    for stratum in range(n_strata):
-        tasks = np.flatnonzero(stratum_of == stratum)
-        members = np.ix_(np.flatnonzero(counts[:, tasks].any(1)), tasks)
-        # Contexts with equal totals are interchangeable, and scores take few values, so there are few kinds.
-        kinds, sizes = np.unique(np.hstack([sums[members], counts[members]]), axis=0, return_counts=True)
-        # Drawing n - 1 of n contexts makes the variance unbiased, which matters with few rows a task.
-        draws = rng.multinomial(max(sizes.sum() - 1, 1), sizes / sizes.sum(), size=RESAMPLES)
-        drawn_sums, drawn_counts = np.hsplit(draws @ kinds, 2)
-        means[:, tasks] = np.divide(drawn_sums, drawn_counts, out=means[:, tasks], where=drawn_counts > 0)
-    return means
+def parts(estimates: Breakdown[E]) -> list[tuple[str | None, E]]:
+    """The mean of task means first; its task is None, which no real task can be."""
+    return [(None, estimates["mean"]), *estimates["tasks"].items()]
 
 
-def _interval(counts: np.ndarray, sums: np.ndarray, resampled: np.ndarray, scale: Scale) -> Estimate:
-    from scipy.special import ndtr, stdtrit
-
-    contexts = (counts > 0).sum(0)  # [task]
-    value = float((sums.sum(0) / counts.sum(0)).mean())
-    low = high = None
-    note = _obstacle(counts, sums)
-    if not note:
-        # Percentiles widened from the normal's to Student's, with Welch's degrees of freedom.
-        variances = resampled.var(0)
-        freedom = min(variances.sum() ** 2 / (variances**2 / (contexts - 1)).sum(), counts.any(1).sum() - 1)
-        tail = ndtr(stdtrit(freedom, TAIL))
-        low, high = map(float, np.quantile(resampled.mean(1), [tail, 1 - tail]))
-        if high - low < 1e-9:  # tasks that share contexts can cancel each other
-            low, high, note = None, None, "no variation"
-    if note and scale != "unbounded":
-        low, high = _bound(counts, sums, scale)
-    return {"value": value, "low": low, "high": high, "rows": int(counts.sum()), "note": note}
+def correct(table: Iterable[Differences]) -> None:
+    """Set `p_holm` by Holm's method. The table's means are one family, and its tasks and turns another."""
+    table = list(table)
+    details = [found for one in table for found in (*one["tasks"].values(), *one["turns"].values())]
+    for family in ([one["mean"] for one in table], details):
+        highest = 0.0
+        for rank, found in enumerate(sorted(family, key=lambda found: found["p"])):
+            found["p_holm"] = highest = min(1.0, max(highest, (len(family) - rank) * found["p"]))
 
 
-def _obstacle(counts: np.ndarray, sums: np.ndarray) -> str:
-    if counts.any(1).sum() < MIN_CONTEXTS or (counts > 0).sum(0).min() < 2:
-        return "few rows"
-    varying = 0
-    for count, total in zip(counts.T, sums.T, strict=True):
-        _, repeats = np.unique((total[count > 0] / count[count > 0]).round(9), return_counts=True)
-        varying += repeats.sum() - repeats.max()
-    return "" if varying >= MIN_VARYING else "little variation" if varying else "no variation"
+def numbered(labels: Iterable[object]) -> np.ndarray:
+    """Each label's place among the distinct ones, in order of appearance."""
+    places: dict[object, int] = {}
+    return np.array([places.setdefault(label, len(places)) for label in labels], dtype=int)
 
 
-def _bound(counts: np.ndarray, sums: np.ndarray, scale: Scale) -> tuple[float, float]:
-    """Treat each context as all right or all wrong, the most that it could vary; bound gains and losses apart."""
-    weights = (counts / counts.sum(0)).mean(1)  # [context], its share of the mean of task means
-    trials = 1 / (weights**2).sum()
-    shares = (sums / counts.sum(0)).mean(1) / 100
-    gain_low, gain_high = _clopper_pearson(shares.clip(min=0).sum(), trials)
-    loss_low, loss_high = _clopper_pearson(-shares.clip(max=0).sum(), trials) if scale == "difference" else (0, 0)
-    return 100 * (gain_low - loss_high), 100 * (gain_high - loss_low)
+def _break_down(rows: Sequence[RowRecord], columns: list[ArrayLike], one: Callable[..., E]) -> Breakdown[E] | None:
+    values = np.array(columns, dtype=float)
+    known = np.isfinite(values).all(0)
+    if not known.any():
+        return None
+    task, context = numbered(row.task for row in rows), numbered(row.cluster_key for row in rows)
+    names, turn = list(dict.fromkeys(row.task for row in rows)), np.array([row.turn for row in rows])
+
+    def over(chosen: np.ndarray) -> E:
+        return one(task[chosen], context[chosen], *values[:, chosen])
+
+    return {
+        "mean": over(known),
+        "tasks": {names[i]: over(known & (task == i)) for i in np.unique(task[known])},
+        "turns": {f"turn {i}": over(known & (turn == i)) for i in np.unique(turn[known]) if turn.any()},
+    }
 
 
-def _clopper_pearson(share: float, trials: float) -> tuple[float, float]:
-    """scipy's `binomtest` takes only whole counts, so ask for the beta quantiles themselves."""
-    from scipy.special import betaincinv
-
-    hits, misses = share * trials, (1 - share) * trials
-    low = betaincinv(hits, misses + 1, TAIL) if hits > 1e-9 else 0
-    high = betaincinv(hits + 1, misses, 1 - TAIL) if misses > 1e-9 else 1
-    return float(low), float(high)
+def _estimate(spread: Spread, rows: int, note: str, ends: tuple[float, float] | None) -> Estimate:
+    low, high = ends or (None, None)
+    return {"value": spread.value, "low": low, "high": high, "rows": rows, "note": note}

@@ -1,7 +1,7 @@
 """Names for runs that show what differs, and names for tasks that MLflow accepts."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
@@ -10,11 +10,16 @@ from kvexp.results.store.records import CellRecord
 from kvexp.results.store.store import digest
 
 DEMOTION = "press.structure_demotion"
-_OPERATIONAL = ("output_dir", "recompute", "batch_size", "executor", "experiment_name")
-# `demotion` only presets keys of `press`, and a run's name always starts with these.
-_NOT_LISTED = ("press", "press.name", "ratio")
-_SHORT = {DEMOTION: "demotion", "model.name": "model", "dataset.name": "dataset"}
+QUANT = "quant.name"
+SEEDS = ("seed", "press.seed")
+# These decide no answer. `demotion` only presets keys of `press`.
+_OPERATIONAL = re.compile(
+    r"(output_dir|recompute|batch_size|executor|experiment_name|reference|margin|model\.check|demotion)(\.|$)"
+)
+_NOT_LISTED = ("press", "press.name", "ratio")  # a run's name always starts with these
+_SHORT = {DEMOTION: "demotion", QUANT: "quant", "model.name": "model", "dataset.name": "dataset"}
 _FIRST = ("model.name", "dataset.name")
+_MAX_VALUE_LENGTH = 48
 # The first of these that a cell sets says how hard it compresses: its curve runs along that setting.
 _AMOUNTS = (
     "ratio",
@@ -33,49 +38,90 @@ def settings(cell: CellRecord) -> dict[str, Any]:
     return {"press": cell.press, **_flatten(cell.config)}
 
 
+def decisive(cell: CellRecord) -> dict[str, Any]:
+    """The settings that decide results."""
+    return {key: value for key, value in settings(cell).items() if not _OPERATIONAL.match(key)}
+
+
+def facets(cell: CellRecord) -> dict[str, Any]:
+    """The settings that a run can be asked for by: under their full keys, and those that names use."""
+    values = {QUANT: "none", DEMOTION: 0} | decisive(cell) | ({"code": cell.code[:4]} if cell.code else {})
+    return {_short(key): value for key, value in values.items()} | values
+
+
+def amount(cell: CellRecord) -> tuple[str, float] | None:
+    """The setting that says how hard a cell compresses, and its value."""
+    values = settings(cell)
+    key = next((key for key in _AMOUNTS if values.get(key) is not None), None)
+    return None if key is None or cell.press == "no_press" else (_short(key), values[key])
+
+
+def amount_name(found: tuple[str, float] | None) -> str:
+    return f"{found[0]}={found[1]:.10g}" if found else ""
+
+
 def differing(cells: Sequence[CellRecord]) -> list[str]:
     """The settings, beside press and ratio, that vary among the cells and decide results.
 
     A press's options count only where they vary within that press, or every option of a mixed grid would.
     """
     seen: dict[tuple[str, str], set[str]] = defaultdict(set)
-    for cell in cells:
-        for key, value in settings(cell).items():
-            if key not in _NOT_LISTED and key.split(".")[0] not in (*_OPERATIONAL, "demotion"):
-                seen[key, cell.press if key.startswith("press.") and key != DEMOTION else ""].add(repr(value))
+    for values in map(decisive, cells):
+        for key, value in values.items():
+            if key not in _NOT_LISTED:
+                seen[key, _scope(key, values)].add(repr(value))
     return list(dict.fromkeys(key for (key, _), values in seen.items() if len(values) > 1))
 
 
-def run_names(cells: Sequence[CellRecord]) -> list[tuple[str, str]]:
-    """Each cell's name, and the same without its ratio, budget or threshold: the curve that it lies on."""
+def run_names(cells: Sequence[CellRecord], pooled: bool = False) -> list[tuple[str, str]]:
+    """Each cell's name, and the same without its ratio, budget or threshold: the curve that it lies on.
+
+    A `pooled` cell stands for all its seeds, in a table that names a user's code only if it has two versions of it.
+    """
     flat = [settings(cell) for cell in cells]
-    amounts = [_amount(values) for values in flat]
-    demotions = [f"demotion={values[DEMOTION]:g}" if values.get(DEMOTION) else "" for values in flat]
-    extras: list[list[str]] = [[] for _ in cells]
-    keys = [key for key in differing(cells) if key != DEMOTION]
+    amounts = [amount_name(amount(cell)) for cell in cells]
+    extras = [
+        [f"demotion={values[DEMOTION]:g}" if values.get(DEMOTION) else ""]
+        + [f"quant={values.get(QUANT)}"] * (values.get(QUANT) not in (None, "none"))
+        for values in flat
+    ]
+    versions = Counter(press for press, _ in {(cell.press, cell.code) for cell in cells})
+    codes = [f"code={c.code[:4]}" if c.code and (versions[c.press] > 1 or not pooled) else "" for c in cells]
+    keys = [key for key in differing(cells) if key not in (DEMOTION, QUANT, *SEEDS * pooled)]
     for key in sorted(keys, key=lambda key: key not in _FIRST):
         # Name a setting only where it tells apart runs that nothing so far does: a revision follows from its model.
-        of_press = key.startswith("press.")
-        scopes = [cell.press if of_press else "" for cell in cells]
+        scopes = [_scope(key, values) for values in flat]
         groups: dict[tuple[Any, ...], set[str]] = defaultdict(set)
         for i, values in enumerate(flat):
             if key in values:
-                group = () if key in _FIRST else (cells[i].press, amounts[i], demotions[i], *extras[i])
+                group = () if key in _FIRST else (cells[i].press, amounts[i], *extras[i])
                 groups[scopes[i], group].add(repr(values[key]))
         ambiguous = {scope for (scope, _), found in groups.items() if len(found) > 1}
         for i, values in enumerate(flat):
             if scopes[i] in ambiguous and key in values:
-                extras[i].append(f"{_SHORT.get(key, key.removeprefix('press.'))}={_shown(values[key])}")
+                extras[i].append(f"{_short(key)}={shown(values[key])}")
+    names = [_join(cell.press, amounts[i], *extras[i], codes[i]) for i, cell in enumerate(cells)]
+    # Equal settings with two keys: kvexp's own code, or a checkpoint, changed between them.
+    sharers = Counter(name for name, _ in {(name, cell.key) for name, cell in zip(names, cells, strict=True)})
     return [
-        (_join(cell.press, amount, demotion, *extra), _join(cell.press, demotion, *extra))
-        for cell, amount, demotion, extra in zip(cells, amounts, demotions, extras, strict=True)
+        (
+            _join(name, f"key={digest(cell.key, 4)}" * (sharers[name] > 1)),
+            _join(cell.press, *extra, code),
+        )
+        for name, cell, extra, code in zip(names, cells, extras, codes, strict=True)
     ]
+
+
+def shown(value: Any) -> str:
+    """A long value, such as a system prompt, keeps its ends and gains a hash."""
+    text = f"[{','.join(map(str, value))}]" if isinstance(value, list) else " ".join(str(value).split())
+    return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:12]}...{text[-24:]}~{digest(text, 4)}"
 
 
 def dataset_name(cell: CellRecord) -> str:
     """A benchmark's name, or the user's own file's."""
     dataset = cell.config["dataset"]
-    own = dataset["name"] in ("file", "hub") and dataset.get("path")
+    own = dataset["name"] in ("file", "hub", "text") and dataset.get("path")
     return PurePath(own).name if own else " ".join(str(dataset[key]) for key in ("name", "length") if dataset.get(key))
 
 
@@ -97,13 +143,14 @@ def _flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _amount(values: dict[str, Any]) -> str:
-    key = next((key for key in _AMOUNTS if values.get(key) is not None), None)
-    return "" if key is None or values["press"] == "no_press" else f"{key.removeprefix('press.')}={values[key]:.10g}"
+def _short(key: str) -> str:
+    return _SHORT.get(key, key if key in SEEDS else key.removeprefix("press."))
 
 
-def _shown(value: Any) -> str:
-    return f"[{','.join(map(str, value))}]" if isinstance(value, list) else str(value)
+def _scope(key: str, values: dict[str, Any]) -> str:
+    """The press or quantiser that an option belongs to."""
+    owner = {"press": "press", "quant": QUANT}.get(key.partition(".")[0])
+    return str(values.get(owner)) if owner and key not in (DEMOTION, QUANT) else ""
 
 
 def _join(*parts: str) -> str:

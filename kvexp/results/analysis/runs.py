@@ -1,64 +1,101 @@
 """Stored runs with their names, summaries and paired differences: what every table, picture and log is made from."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 
-from kvexp.results.analysis.intervals import Estimates, paired
+from kvexp.results.analysis.intervals import Differences, correct
 from kvexp.results.analysis.naming import run_names
+from kvexp.results.analysis.pairing import is_baseline, partner, seedless
 from kvexp.results.analysis.summary import SUMMARY_VERSION, Summary, summarise
+from kvexp.results.analysis.values import MEASURES, Problems, Values
+from kvexp.results.store.records import CellRecord
 from kvexp.results.store.store import Progress, Run, Store, digest, run_id
 
+ROLES = ("reference", "twin", "baseline")  # the closest comparison first
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Analysis:
     run: Run
     name: str
-    series: str  # the name without the ratio
     progress: Progress
+    problems: Problems
     summary: Summary | None  # None until the run is complete
-    differences: dict[str, Estimates]  # under "baseline" and "twin", where that run is complete on the same rows
-    state: str  # changes whenever one of the numbers above does
+    against: dict[str, list["Analysis"]] = field(default_factory=dict)  # by role, a run for each seed
+    differences: dict[str, Differences] = field(default_factory=dict)  # by role; corrected across these analyses
+
+    @property
+    def cell(self) -> CellRecord:
+        return self.run.cell
+
+    @property
+    def cache_bytes(self) -> float | None:
+        return self.summary["cache_bytes"] if self.summary else None
+
+    @cached_property
+    def values(self) -> Values | None:
+        if not (self.summary and (measure := self.summary["measure"])):
+            return None
+        return Values.of(MEASURES[measure], self.problems, self.summary["values"])
+
+    @property
+    def state(self) -> str:
+        """Changes whenever one of the run's numbers does."""
+        others = {role: [other.progress.state for other in runs] for role, runs in self.against.items()}
+        return digest(
+            [SUMMARY_VERSION, self.progress.state, self.progress.message, others, self.cell.config.get("margin")]
+        )
 
 
 def analyse(store: Store, runs: Sequence[Run]) -> list[Analysis]:
     """Reads results only for runs that have changed since they were last analysed."""
+    problems: dict[str, Problems] = {}
 
-    @cache
-    def look_up(run: str) -> tuple[Run, Progress] | None:
-        found = store.find_run(run)
-        return (found, store.progress(found)) if found else None
-
-    @cache
-    def scores(run: str) -> list[float | None]:
-        return store.scores(store.run(run))
-
-    def difference(run: Run, other: Run) -> Estimates | None:
-        return paired(run.rows, scores(run.id), scores(other.id))
-
-    analyses = []
-    for run, (name, series) in zip(runs, run_names([run.cell for run in runs]), strict=True):
-        progress = store.progress(run)
-        states = [str(SUMMARY_VERSION), progress.state]
-        summary, differences = None, {}
+    def load(run: Run, name: str) -> Analysis:
+        progress, summary = store.progress(run), None
         if progress.complete and run.rows:
-            summary = store.derived(f"summary/{run.id}", digest(states), partial(summarise, store, run))
-            for role, key in (("baseline", run.cell.baseline_key), ("twin", run.cell.twin_key)):
-                found = look_up(run_id(key, run.row_set)) if key and key != run.cell.key else None
-                if found and found[1].complete:
-                    states.append(found[1].state)
-                    compute = partial(difference, run, found[0])
-                    if estimates := store.derived(f"{role}/{run.id}", digest(states), compute):
-                        differences[role] = estimates
-        analyses.append(
-            Analysis(
-                run=run,
-                name=name,
-                series=series,
-                progress=progress,
-                summary=summary,
-                differences=differences,
-                state=digest([states, progress.message]),
-            )
-        )
+            source = digest([SUMMARY_VERSION, progress.state])
+            summary = store.derived(f"summary/{run.id}", source, partial(summarise, store, run))
+        if run.row_set not in problems:
+            problems[run.row_set] = Problems(run.rows)
+        return Analysis(run=run, name=name, progress=progress, problems=problems[run.row_set], summary=summary)
+
+    def look_up(key: str | None, row_set: str) -> list[Analysis]:
+        """A baseline or a twin may come from an earlier grid."""
+        if key and (wanted := run_id(key, row_set)) not in known:
+            found = store.find_run(wanted)
+            known[wanted] = [load(found, run_names([found.cell])[0][0])] if found else []
+        return known[wanted] if key else []
+
+    names = run_names([run.cell for run in runs])
+    analyses = [load(run, name) for run, (name, _) in zip(runs, names, strict=True)]
+    known = {analysis.run.id: [analysis] for analysis in analyses}
+    by_press = defaultdict(list)
+    for analysis in analyses:
+        by_press[analysis.cell.press, analysis.cell.baseline_key, analysis.run.row_set].append(analysis)
+    for analysis in analyses:
+        cell, row_set, values = analysis.cell, analysis.run.row_set, analysis.values
+        if values is None or is_baseline(cell):
+            continue
+        reference = cell.config.get("reference")
+        rivals = by_press[reference, cell.baseline_key, row_set] if reference != cell.press else []
+        rival = partner(analysis, rivals)
+        others = {
+            "reference": [other for other in rivals if rival and seedless(other.cell) == seedless(rival.cell)],
+            "twin": look_up(cell.twin_key, row_set),
+            "baseline": look_up(cell.baseline_key, row_set) if values.measure.name != "kl" else [],  # KL is from it
+        }
+        for role, seeds in others.items():
+            if (theirs := pooled_values(seeds)) and (difference := values.minus(theirs)):
+                analysis.against[role], analysis.differences[role] = seeds, difference
+    for role in ROLES:
+        correct(analysis.differences[role] for analysis in analyses if role in analysis.differences)
     return analyses
+
+
+def pooled_values(seeds: Sequence[Analysis]) -> Values | None:
+    """None unless every seed is complete: those that finished need not be typical."""
+    values = [seed.values for seed in dict.fromkeys(seeds) if seed.values]
+    return Values.pooled(values) if values and all(seed.values for seed in seeds) else None

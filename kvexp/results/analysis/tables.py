@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kvexp.results.analysis.intervals import Estimates
-from kvexp.results.analysis.metrics import scalars
+from kvexp.results.analysis.intervals import Estimate, parts
+from kvexp.results.analysis.metrics import difference_prefix, scalars, task_metrics
 from kvexp.results.analysis.naming import differing, metric_part, settings
 from kvexp.results.analysis.runs import Analysis
 from kvexp.results.analysis.summary import Summary, total_usage
@@ -36,19 +36,15 @@ def runs_table(analyses: Sequence[Analysis]) -> pd.DataFrame:
     return table[sorted(table.columns, key=lambda column: column in ("interval_note", "message"))]
 
 
-def estimate_lines(estimates: Estimates, value: str) -> list[Line]:
-    """The mean of task means first; its task is None, which no real task can be."""
-    return [
-        {"task": task, value: found["value"], "low": found["low"], "high": found["high"]}
-        | {"rows": found["rows"], "note": found["note"]}
-        for task, found in [(None, estimates["mean"]), *estimates["tasks"].items()]
-    ]
-
-
 def task_scores(analyses: Sequence[Analysis]) -> pd.DataFrame:
     def lines(analysis: Analysis, summary: Summary) -> Iterator[Line]:
-        for line in estimate_lines(summary["scores"], "score") if summary["scores"] else []:
-            yield line | {"metric": _metric("score", line["task"])}
+        scored_by = task_metrics(analysis)
+        for task, found in parts(summary["scores"]) if summary["scores"] else []:
+            yield (
+                {"task": task}
+                | _fields(found, "score")
+                | {"scored_by": scored_by.get(task or ""), "metric": _metric("score", task)}
+            )
 
     return _long(analyses, lines)
 
@@ -56,8 +52,10 @@ def task_scores(analyses: Sequence[Analysis]) -> pd.DataFrame:
 def differences(analyses: Sequence[Analysis]) -> pd.DataFrame:
     def lines(analysis: Analysis, summary: Summary) -> Iterator[Line]:
         for role, estimates in analysis.differences.items():
-            for line in estimate_lines(estimates, "difference"):
-                yield {"against": role} | line | {"metric": _metric(f"vs_{role}", line["task"])}
+            other = {"other": " ".join(seed.run.id for seed in analysis.against[role])}
+            for task, found in parts(estimates):
+                metric = {"metric": _metric(difference_prefix(summary, role), task)}
+                yield {"against": role, "task": task} | _fields(found, "difference") | metric | other
 
     return _long(analyses, lines)
 
@@ -88,6 +86,10 @@ def _long(analyses: Sequence[Analysis], lines: Callable[[Analysis, Summary], Ite
         if analysis.summary
         for line in lines(analysis, analysis.summary)
     )
+
+
+def _fields(found: Estimate, value: str) -> Line:
+    return {value if key == "value" else key: number for key, number in found.items()}
 
 
 def _metric(prefix: str, task: str | None) -> str:

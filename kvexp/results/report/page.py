@@ -1,35 +1,32 @@
 """`report.html`: one grid on one self-contained page."""
 
 import base64
-from collections import defaultdict
+import json
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from kvexp.results.analysis.metrics import curves, scalars
-from kvexp.results.analysis.naming import dataset_name, differing, settings
-from kvexp.results.analysis.runs import Analysis
+from kvexp.results.analysis.metrics import curves
+from kvexp.results.analysis.naming import facets, settings
+from kvexp.results.analysis.points import Group, group
+from kvexp.results.analysis.runs import ROLES, Analysis
 from kvexp.results.analysis.summary import Summary, total_usage
+from kvexp.results.report import detail_tables as details
 from kvexp.results.report import wording
-from kvexp.results.report.figures import against_ratio, heat_map
+from kvexp.results.report.answers import ROWS_A_CHUNK, packed_rows
+from kvexp.results.report.curves import Picture, write_figures
 from kvexp.results.report.paper_tables import write_tables
 from kvexp.results.report.viewer import viewer_data
-from kvexp.results.store.records import POSITION_BINS, SHARED_PHASES, TOKEN_CLASSES
+from kvexp.results.store.records import POSITION_BINS, TOKEN_CLASSES
 from kvexp.results.store.store import Grid, Store
-
-_MAP_COLOURS = "RdBu"
-_NOT_IN_TITLES = ("budget", "model.name", "model.revision", "dataset.name", "dataset.tasks", "dataset.length")
-_MEASURES = {
-    "Score": lambda summary: summary["scores"] and summary["scores"]["mean"],
-    "KL from the uncompressed model, in nats a token": lambda summary: summary["fidelity"].get("kl"),
-}
 
 
 def write_report(store: Store, grid: Grid, analyses: Sequence[Analysis], path: Path) -> None:
-    """Also writes the exported tables, in `tables/` beside the page."""
+    """Also writes `tables/` and `figures/` beside the page."""
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -38,88 +35,72 @@ def write_report(store: Store, grid: Grid, analyses: Sequence[Analysis], path: P
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
-    complete = [(analysis, analysis.summary) for analysis in analyses if analysis.summary]
-    page = environment.get_template("report.html").render(
+    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    groups, complete = group(analyses), [analysis for analysis in analyses if analysis.summary]
+    tables = write_tables(analyses, groups, path.with_name("tables")) | {
+        "buckets": details.buckets_table(analyses),
+        "classes": details.classes_table(analyses, shares=True),
+        "floors": details.floors_table(analyses),
+        "cost": details.cost_table(analyses),
+    }
+    opening = _opening_pair(complete)
+    contexts, views = viewer_data(store, complete, opening)
+    page = environment.get_template("report.html").stream(
         grid=grid,
         analyses=analyses,
-        runs=[_run(analysis, summary) for analysis, summary in complete],
-        groups=_groups(analyses),
+        complete=complete,
+        groups=groups,
+        tables=tables,
+        roles={role: wording.role_name(role, analyses) for role in ROLES if tables[f"vs_{role}"]},
+        pictures=_figures(store, groups, path.with_name("figures")),
         settings=_shared_settings(analyses),
-        phases=list(dict.fromkeys(phase for _, s in complete for phase, seconds in s["seconds"].items() if seconds)),
-        floors=list(dict.fromkeys(floor for _, summary in complete for floor in summary["floors"])),
-        map_scale=_embedded(heat_map(np.linspace(0, 2, 64)[None], _MAP_COLOURS, 2), "png"),
+        made_with=wording.made_with(analyses) or grid.versions,
         data={
             "classes": TOKEN_CLASSES,
-            "usage": [_usage(analysis.name, summary) for analysis, summary in complete],
-            "viewer": viewer_data(store, analyses),
+            "filterable": {a.run.id: {"name": a.name, "facets": facets(a.cell)} for a in analyses},
+            "runs": [_run(analysis, analysis.summary) for analysis in analyses if analysis.summary],
+            "opening": opening,
+            "contexts": contexts,
+            "rowsAChunk": ROWS_A_CHUNK,
         },
+        packs=[packed_rows(store, complete), views.items()],
         wording=wording,
-        classes=TOKEN_CLASSES,
-        shared_phases=SHARED_PHASES,
     )
-    write_tables(analyses, path.with_name("tables"))
     draft = path.with_suffix(".part")
-    draft.write_text(page, encoding="utf-8", errors="replace")
+    page.dump(str(draft), encoding="utf-8", errors="replace")
     draft.replace(path)
 
 
+def _figures(store: Store, groups: Sequence[Group], folder: Path) -> dict[Group, list[Picture]]:
+    """A press keeps its colour in every report of a store."""
+    known = store.output_dir / "reports" / ".colours.json"
+    colours = json.loads(known.read_bytes()) if known.exists() else {}
+    pictures = write_figures(groups, folder, colours)
+    if folder.is_relative_to(known.parent):  # a report written elsewhere leaves the store's folder alone
+        known.with_suffix(".part").write_text(json.dumps(colours))
+        known.with_suffix(".part").replace(known)
+    return pictures
+
+
+def _opening_pair(runs: Sequence[Analysis]) -> list[int]:
+    """Places of the run that removes most and of its closest comparison, preferring a pair with a row to explain."""
+    places = {analysis: place for place, analysis in enumerate(runs)}
+
+    def hardness(analysis: Analysis) -> float:
+        return round(analysis.summary["achieved_ratio"] % 1, 2) if analysis.summary else 0  # 1 leaves nothing to see
+
+    for role in ROLES:
+        if pairs := [(a, b) for a in runs for b in a.against.get(role, [])[:1] if b in places]:
+            a, b = max(pairs, key=lambda pair: (pair[0].differences[role]["mean"]["losses"] > 0, hardness(pair[0])))
+            return [places[a], places[b]]
+    ranked = sorted(runs, key=hardness, reverse=True)
+    alike = [places[other] for other in ranked if other.run.row_set == ranked[0].run.row_set]
+    return (alike * 2)[:2]
+
+
 def _run(analysis: Analysis, summary: Summary) -> dict[str, Any]:
-    kept = np.array(summary["kept_per_head"])  # [layer, KV head]
-    positions = curves(summary)["keep_rate/by_position"]
-    return {
-        "name": analysis.name,
-        "summary": summary,
-        "metrics": scalars(analysis),
-        "kept": kept,
-        "map": _embedded(heat_map(kept.T / kept.mean(), _MAP_COLOURS, 2), "png") if np.ptp(kept) else None,
-        "positions": [positions.get(step) for step in range(POSITION_BINS)],
-    }
-
-
-def _groups(analyses: Sequence[Analysis]) -> list[dict[str, Any]]:
-    """Runs with the same model, prompts and rows: only their scores belong on one axis or in one table."""
-    members: dict[tuple[str, str], list[Analysis]] = defaultdict(list)
-    for analysis in analyses:
-        members[analysis.run.cell.baseline_key, analysis.run.row_set].append(analysis)
-    firsts = [group[0].run.cell for group in members.values()]
-    telling = [key for key in differing(firsts) if not key.startswith("press.") and key not in _NOT_IN_TITLES]
-    groups = []
-    for group in members.values():
-        values, rows = settings(group[0].run.cell), group[0].run.rows
-        pictures = {label: against_ratio(group, measure, label) for label, measure in _MEASURES.items()}
-        tasks = list(dict.fromkeys(row.task for row in rows))
-        scored = [(a.name, a.summary["scores"]) for a in group if a.summary and a.summary["scores"]]
-        groups.append(
-            {
-                "title": ", ".join(
-                    [str(values.get("model.name")), dataset_name(group[0].run.cell)]
-                    + [f"{key}={values[key]}" for key in telling if key in values]
-                    + [f"{wording.counted(len(rows), 'row')} in {wording.counted(len(tasks), 'task')}"]
-                ),
-                "pictures": {label: _embedded(svg, "svg+xml") for label, svg in pictures.items() if svg},
-                "tasks": tasks,
-                "scores": scored,
-                "buckets": [(a.name, a.summary["buckets"]) for a in group if a.summary and a.summary["buckets"]],
-                "differences": {
-                    role: [(a.name, a.differences[role]) for a in group if role in a.differences]
-                    for role in ("twin", "baseline")
-                },
-            }
-        )
-    return groups
-
-
-def _shared_settings(analyses: Sequence[Analysis]) -> dict[str, Any]:
-    flat = [settings(analysis.run.cell) for analysis in analyses] or [{}]
-    return {key: value for key, value in flat[0].items() if all(other.get(key, ...) == value for other in flat)}
-
-
-def _usage(name: str, summary: Summary) -> dict[str, Any]:
-    """Tokens and kept tokens by class, for each task and each layer; the page divides them.
-
-    A task's line ends with the same two numbers for its answers.
-    """
-    total = total_usage(summary)
+    """Tokens and kept tokens are by class, and the page divides them. A task's end with those of its answers."""
+    total, positions = total_usage(summary), curves(summary)["keep_rate/by_position"]
     by_task = [
         [
             task,
@@ -128,10 +109,21 @@ def _usage(name: str, summary: Summary) -> dict[str, Any]:
         ]
         for task, usage in summary["usage"].items()
     ]
-    layers = total["class_kept"].round(3).tolist()
-    tokens = total["class_tokens"].tolist()
-    return {"name": name, "removed": summary["achieved_ratio"], "tasks": by_task, "tokens": tokens, "layers": layers}
+    return {
+        "id": analysis.run.id,
+        "name": analysis.name,
+        "rowSet": analysis.run.row_set,
+        "rows": len(analysis.problems.rows),
+        "measure": analysis.values and asdict(analysis.values.measure),
+        "contextTokens": summary["context_tokens"],
+        "kept": np.round(summary["kept_per_head"], 2).tolist(),
+        "positions": [round(positions.get(step, 0), 4) for step in range(POSITION_BINS)],
+        "tasks": by_task,
+        "tokens": total["class_tokens"].tolist(),
+        "layers": total["class_kept"].round(3).tolist(),
+    }
 
 
-def _embedded(picture: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"
+def _shared_settings(analyses: Sequence[Analysis]) -> dict[str, Any]:
+    flat = [settings(analysis.cell) for analysis in analyses] or [{}]
+    return {key: value for key, value in flat[0].items() if all(other.get(key, ...) == value for other in flat)}

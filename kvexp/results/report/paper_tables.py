@@ -7,93 +7,57 @@ import pandas as pd
 
 from kvexp.results.analysis import tables
 from kvexp.results.analysis.compare import Comparison
-from kvexp.results.analysis.intervals import Estimates
-from kvexp.results.analysis.metrics import scalars
-from kvexp.results.analysis.runs import Analysis
-from kvexp.results.report.table_formats import to_csv, to_latex, to_markdown
-from kvexp.results.report.wording import BOUND_LEGEND, BOUND_MARK, number, with_interval
-from kvexp.results.store.records import TOKEN_CLASSES
+from kvexp.results.analysis.points import Group
+from kvexp.results.analysis.runs import ROLES, Analysis
+from kvexp.results.analysis.safety import verdicts
+from kvexp.results.report import detail_tables as details
+from kvexp.results.report.latex import to_latex
+from kvexp.results.report.layout import Table
+from kvexp.results.report.main_tables import bytes_table, exact_lines, main_table, safe_table
+from kvexp.results.report.table_formats import to_csv, to_markdown
+
+_FORMATS = {"md": to_markdown, "tex": to_latex}
 
 
-def write_tables(analyses: Sequence[Analysis], folder: Path) -> None:
-    """A table with nothing in it is not written."""
-    folder.mkdir(exist_ok=True)
+def write_tables(analyses: Sequence[Analysis], groups: Sequence[Group], folder: Path) -> dict[str, Table]:
+    """Returns the rounded ones by name. A table with nothing in it has no file."""
     exact = {
+        "main": pd.DataFrame(exact_lines(groups, by_task=False)),
+        "main_by_task": pd.DataFrame(exact_lines(groups, by_task=True)),
         "runs": tables.runs_table(analyses),
         "scores": tables.task_scores(analyses),
         "differences": tables.differences(analyses),
         "classes_by_task": tables.classes_by_task(analyses),
         "classes_by_layer": tables.classes_by_layer(analyses),
     }
-    files = {f"{name}.csv": to_csv(table) for name, table in exact.items() if len(table)}
-    scores = [(a.name, a.summary["scores"]) for a in analyses if a.summary and a.summary["scores"]]
-    rounded = {"runs": _overview(analyses), "scores": _by_task(scores, signed=False), "classes": _classes(analyses)}
-    for role in ("baseline", "twin"):
-        pairs = [(a.name, a.differences[role]) for a in analyses if role in a.differences]
-        rounded[f"vs_{role}"] = _by_task(pairs, signed=True)
-    for name, table in rounded.items():
-        if len(table):
-            files |= {f"{name}.{kind}": _typeset(table, kind) for kind in ("md", "tex")}
+    rounded = {
+        "main": main_table(groups),
+        "main_intervals": main_table(groups, intervals=True),
+        "main_by_task": main_table(groups, by_task=True),
+        "main_by_task_intervals": main_table(groups, by_task=True, intervals=True),
+        "main_bytes": bytes_table(groups),
+        "safe_ratios": safe_table({group: verdicts(group) for group in groups}),
+        "runs": details.runs_table(analyses, groups),
+        "scores": details.scores_table(groups),
+        "turns": details.scores_table(groups, "turns"),
+        "generation": details.generation_table(analyses),
+        "classes": details.classes_table(analyses),
+    }
+    for role in ROLES:
+        rounded[f"vs_{role}"] = details.differences_table(groups, role)
+        rounded[f"turns_vs_{role}"] = details.differences_table(groups, role, "turns")
+    files = {f"{name}.csv": to_csv(table) if len(table) else "" for name, table in exact.items()}
+    for kind, write in _FORMATS.items():
+        files |= {f"{name}.{kind}": write(table) if table else "" for name, table in rounded.items()}
+    folder.mkdir(exist_ok=True)
     for name, text in files.items():
-        (folder / name).write_text(text, encoding="utf-8", newline="")
+        if text:
+            (folder / name).write_text(text, encoding="utf-8", errors="replace", newline="")
+        else:  # the same grid may have had a reference before
+            (folder / name).unlink(missing_ok=True)
+    return rounded
 
 
 def comparison_table(comparison: Comparison, kind: str) -> str:
     """`kind` is csv, md or tex."""
-    if kind == "csv":
-        exact = [
-            (task, d["rows"], a["value"], b["value"], d["value"], d["low"], d["high"], d["note"])
-            for task, a, b, d in comparison.lines()
-        ]
-        return to_csv(pd.DataFrame(exact, columns=["task", "rows", "a", "b", "difference", "low", "high", "note"]))
-    rounded = [
-        (task, d["rows"], number(a["value"]), number(b["value"]), with_interval(d, signed=True))
-        for task, a, b, d in comparison.lines()
-    ]
-    return _typeset(pd.DataFrame(rounded, columns=["task", "rows", *comparison.names, "difference"]), kind)
-
-
-def _typeset(table: pd.DataFrame, kind: str) -> str:
-    if kind == "md":
-        text = to_markdown(table)
-        return text + f"\n{BOUND_MARK} {BOUND_LEGEND}\n" * (BOUND_MARK in text)
-    text = to_latex(table)
-    return text + f"% \\dag: {BOUND_LEGEND}\n" * ("\\dag" in text)
-
-
-def _overview(analyses: Sequence[Analysis]) -> pd.DataFrame:
-    lines = []
-    for analysis in analyses:
-        line = {"run": analysis.name}
-        if summary := analysis.summary:
-            line["achieved ratio"] = number(summary["achieved_ratio"], 3)
-            if summary["scores"]:
-                line["score"] = with_interval(summary["scores"]["mean"])
-            for role, estimates in analysis.differences.items():
-                line[f"vs {role}"] = with_interval(estimates["mean"], signed=True)
-            for name, found in summary["fidelity"].items():
-                line["KL" if name == "kl" else "top-1"] = with_interval(found, 3)
-        else:
-            line["status"] = analysis.progress.status
-        lines.append(line)
-    return pd.DataFrame(lines)
-
-
-def _by_task(runs: Sequence[tuple[str, Estimates]], signed: bool) -> pd.DataFrame:
-    """Built by position, because a task may be called "run" or "mean"."""
-    tasks = list(dict.fromkeys(task for _, estimates in runs for task in estimates["tasks"]))
-    lines = []
-    for name, estimates in runs:
-        found = [*map(estimates["tasks"].get, tasks), estimates["mean"]]
-        lines.append([name, *(with_interval(one, signed=signed) if one else "" for one in found)])
-    return pd.DataFrame(lines, columns=["run", *tasks, "mean of tasks"])
-
-
-def _classes(analyses: Sequence[Analysis]) -> pd.DataFrame:
-    lines = []
-    for analysis in analyses:
-        if metrics := scalars(analysis):
-            rates = {name: metrics.get(f"keep_rate/{name}") for name in (*TOKEN_CLASSES, "answer")}
-            kept = {f"{name} kept": "" if rate is None else f"{rate:.1%}" for name, rate in rates.items()}
-            lines.append({"run": analysis.name} | kept)
-    return pd.DataFrame(lines)
+    return to_csv(comparison.table()) if kind == "csv" else _FORMATS[kind](details.comparison_layout(comparison))

@@ -1,23 +1,18 @@
-"""A DataFrame as CSV, Markdown or LaTeX in which text stays text."""
+"""CSV and Markdown in which text stays text."""
 
 import re
-from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
 from tabulate import tabulate
 
+from kvexp.errors import printable
+from kvexp.results.report.layout import Cell, Table
+
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"\s*[+-]?[\d.,]+\s*")
-_LATEX = {char: rf"\{char}" for char in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "†": r"\dag{}",
-}
+# An underscore inside a word, or a bracket without a link's parenthesis, is not markup.
+_MARKUP = re.compile(r"[\\`*<>|&~$]|\](?=\()|(?<![^\W_])_|_(?![^\W_])")
 
 
 def to_csv(table: pd.DataFrame) -> str:
@@ -31,34 +26,20 @@ def to_csv(table: pd.DataFrame) -> str:
     return table.astype(object).map(defuse).rename(columns=defuse).to_csv(index=False, lineterminator="\r\n")
 
 
-def to_markdown(table: pd.DataFrame) -> str:
-    def escape(text: str) -> str:
-        # An underscore inside a word, or a bracket without a link's parenthesis, is not markup.
-        return re.sub(r"[\\`*<>|&~$]|\](?=\()|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+def to_markdown(table: Table) -> str:
+    def shown(cell: Cell) -> str:
+        text = f"**{_escaped(cell.text)}**" if cell.best else _escaped(cell.text)
+        return f"{text}{cell.mark} {cell.detail}".rstrip()
 
-    return _tabulate(table, escape, "pipe")
-
-
-def to_latex(table: pd.DataFrame) -> str:
-    """Needs the booktabs package."""
-
-    def escape(text: str) -> str:
-        # A leading bracket or star would be read as an argument of the line break before it.
-        return "{}" * text.startswith(("[", "*")) + text.translate(str.maketrans(_LATEX))
-
-    text = _tabulate(table, escape, "latex_raw")  # tabulate's booktabs style has its own, weaker, escaping
-    for rule in ("toprule", "midrule", "bottomrule"):
-        text = text.replace("hline\n", f"{rule}\n", 1)
-    return text
+    parts = []
+    for block in table.blocks:
+        lines = [[_escaped(line.name), *map(shown, line.cells)] for line in block.lines]
+        columns = zip(*(line.cells for line in block.lines), strict=True)
+        align = ["left", *("left" if any(cell.prose for cell in column) else "right" for column in columns)]
+        parts += [f"**{_escaped(block.title)}**"] * bool(block.title.strip())
+        parts.append(tabulate(lines, list(map(_escaped, block.headers)), "pipe", disable_numparse=True, colalign=align))
+    return "\n\n".join([*parts, _escaped(" ".join(table.legend))]).rstrip() + "\n"
 
 
-def _tabulate(table: pd.DataFrame, escape: Callable[[str], str], style: str) -> str:
-    def shown(value: Any) -> str:
-        if isinstance(value, float):
-            return "" if pd.isna(value) else f"{value:.2f}"
-        return "" if value is None else escape(" ".join(str(value).split()))
-
-    cells = [[shown(value) for value in line] for line in table.itertuples(index=False)]
-    align = ["right" if pd.api.types.is_numeric_dtype(dtype) else "left" for dtype in table.dtypes]
-    headers = [shown(column) for column in table.columns]
-    return tabulate(cells, headers, tablefmt=style, disable_numparse=True, colalign=align if cells else None) + "\n"
+def _escaped(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", printable(" ".join(text.split())))
