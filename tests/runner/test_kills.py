@@ -77,7 +77,7 @@ def test_a_kill_late_in_one_batch_of_long_answers_resumes_near_there(job, no_mlf
     job.write_rows(2)
     job.add_press("dying", "scorer: dying.Knorm", dying=DYING)
     grid = "press=dying,decoding_knorm", "press.compression_interval=8", "press.target_size=32", "ratio=0.5"
-    grid += "max_new_tokens=120", "sampling.temperature=1", "samples=3"
+    grid += "max_new_tokens=120", "sampling.temperature=1", "samples=3", "model.check=false"
     process = job.start(*grid, DIE_AT="100")
     output = finish(process)
     assert process.returncode == -signal.SIGKILL, output
