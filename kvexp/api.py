@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,7 +32,24 @@ def load_runs(output_dir: Path | str = "outputs") -> "pd.DataFrame":
 
 
 def load_predictions(run: str, output_dir: Path | str = "outputs") -> "pd.DataFrame":
-    """One line for every row of a run, named by its id in the `run` column."""
+    """One line for every row, turn and sample of a run, named by its id in the `run` column."""
     from kvexp.results import load
 
     return load.load_predictions(output_dir, run)
+
+
+def compare(
+    a: str,
+    b: str,
+    output_dir: Path | str = "outputs",
+    *,
+    by: Literal["ratio", "bytes"] = "ratio",
+    by_task: bool | None = None,
+) -> "pd.DataFrame":
+    """Paired differences `a - b`, of two presses at each ratio or of two runs.
+
+    >>> kvexp.compare("mine", "kvzip")
+    """
+    from kvexp.results import load
+
+    return load.load_comparison(output_dir, a, b, by, by_task)

@@ -50,8 +50,14 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
         parser.add_argument("--output-dir", "--output_dir", type=Path, default="outputs", help="default: outputs")
     commands["report"].add_argument("grid", nargs="?", help="a grid's id, or the start of it; default: the last grid")
     commands["report"].add_argument("--to", type=Path, help="write it here, and nothing to the output folder or MLflow")
-    commands["compare"].add_argument("a", metavar="A", help="a run's id, or the start of it")
-    commands["compare"].add_argument("b", metavar="B", help="the run to subtract from it")
+    commands["compare"].add_argument("a", metavar="A", help=f"{_RUN}; or a press, as in 'snapkv window_size=8'")
+    commands["compare"].add_argument("b", metavar="B", help="the run or press to subtract from it")
+    commands["compare"].add_argument(
+        "--by", choices=("ratio", "bytes"), default="ratio", help="what two presses' runs are paired by; default: ratio"
+    )
+    commands["compare"].add_argument(
+        "--by-task", action=argparse.BooleanOptionalAction, help="a line for each task; default: for two runs alone"
+    )
     commands["compare"].add_argument("--format", choices=("csv", "md", "tex"), help="print the table in this format")
     commands["export"].add_argument("runs", metavar="RUN", nargs="+", help=_RUN)
     commands["export"].add_argument("--to", type=Path, help="default: exports/ in the output folder")
@@ -99,11 +105,11 @@ def _report(store: "Store", arguments: argparse.Namespace, console: "Console") -
 
 
 def _compare(store: "Store", arguments: argparse.Namespace, console: "Console") -> None:
-    """Paired differences A - B, by task and overall, on the rows that both runs have."""
+    """Paired differences A - B, of two runs or of two presses at each ratio, on the rows that both have."""
     from kvexp.results.analysis.compare import compare
     from kvexp.results.console import print_comparison
 
-    comparison = compare(store, arguments.a, arguments.b)
+    comparison = compare(store, arguments.a, arguments.b, by=arguments.by, by_task=arguments.by_task)
     if arguments.format is None:
         print_comparison(comparison, console)
     else:

@@ -1,8 +1,8 @@
 """What the store lacks of one model's part of a grid: answers to compute, and stored answers to score."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
-from itertools import takewhile
 
 import numpy as np
 
@@ -96,14 +96,16 @@ class Pending:
         return self._store.partials(cell.key) if self._store and not cell.settings.recompute else {}
 
     def _replies(self, cell: Cell, row: Row, sample: int) -> tuple[str, ...]:
-        """The model's stored answers to the first turns of this row's conversation."""
-        if cell.settings.recompute or not (self._store and row.history):
-            return ()
-        if cell.settings.history == "reference" and all(answer for _, answer in row.history):
-            return ()
-        keys, earlier = list[str](), row.previous
-        while earlier:
-            keys.insert(0, answer_key(earlier, cell.settings, sample))
-            earlier = earlier.previous
-        stored = self._store.predictions(cell.key, keys)
-        return tuple(stored[key] for key in takewhile(stored.__contains__, keys))
+        """The first replies of this row's history, as far as references and stored answers give them."""
+        settings, turns, replies = cell.settings, list[Row](), list[str]()
+        while earlier := (turns[0] if turns else row).previous:
+            turns.insert(0, replace(earlier, metric="none"))  # a reply is generated, also before a turn that is fed
+        for turn in turns:
+            reply = turn.answers[0] if settings.history == "reference" and turn.answers[0] else None
+            if reply is None and self._store and not settings.recompute:
+                key = answer_key(turn, settings, sample)
+                reply = self._store.predictions(cell.key, [key]).get(key)
+            if reply is None:
+                break
+            replies.append(reply)
+        return tuple(replies)

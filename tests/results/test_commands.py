@@ -9,6 +9,7 @@ import pytest
 import yaml
 from rich.console import Console
 
+import kvexp
 from kvexp.cli.commands import run_command
 from kvexp.errors import KvexpError
 from kvexp.results.analysis.runs import analyse
@@ -56,6 +57,15 @@ def test_compare_pairs_the_common_rows(store, command):
     assert "tova ratio=0.5 model=other  (4 of its 5 rows are paired)" in shown
     assert "+12.5" in shown and "conservative bound" in shown
     assert " +12.5 [" in command("compare", a, b, "--format", "md")
+
+
+def test_compare_takes_press_names_in_the_command_and_in_python(store, command):
+    cells = [make_cell(press, ratio) for press in ("mine", "kvzip") for ratio in (0.5, 0.9)]
+    fill(store, cells, make_rows(), lambda cell, row: make_result(100 * cell.config["ratio"] * (cell.press == "mine")))
+    table = kvexp.compare("mine", "kvzip", store.output_dir)
+    assert list(table["difference"]) == pytest.approx([50, 90])
+    shown = pd.read_csv(io.StringIO(command("compare", "mine", "kvzip", "--by-task", "--format", "csv")))
+    assert list(shown["difference"]) == pytest.approx([50] * 3 + [90] * 3)
 
 
 def test_mistakes_get_one_clear_message(store, command, tmp_path):

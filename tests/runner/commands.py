@@ -55,6 +55,7 @@ class Job:
         self.log.touch()
         self.settings = {
             "model.name": model,
+            "model.check": "false",
             "dataset": "file",
             "dataset.path": self.data,
             "press": "spy,random",

@@ -28,7 +28,7 @@ def no_mlflow(monkeypatch):
 def loads(monkeypatch):
     """The names of the models that get loaded."""
     names, load = [], Source.load
-    monkeypatch.setattr(Source, "load", lambda self: names.append(self.settings.name) or load(self))
+    monkeypatch.setattr(Source, "load", lambda self, *rest: names.append(self.settings.name) or load(self, *rest))
     return names
 
 

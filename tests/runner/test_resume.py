@@ -2,6 +2,7 @@
 
 import sys
 
+import kvexp
 from tests.support.models import save_model
 
 
@@ -82,3 +83,4 @@ def test_editing_a_users_press_or_what_it_imports_serves_no_old_result(job, comp
         sources = [store.source(run) for run in store.runs()]
     assert [files["own_helpers/signs.py"] for files in sources] == [b"SIGN = 1", b"SIGN = -1", b"SIGN = -1"]
     assert b"return -SIGN" in sources[2]["own_press.py"] and "unrelated.py" not in sources[2]
+    assert kvexp.load_runs(job.output)["name"].nunique() == 3
