@@ -61,6 +61,19 @@ def test_the_published_study(tiny, needs):
     assert [outcome.result.achieved_ratio for outcome in outcomes] == [0.9375] * 2
 
 
-@pytest.mark.parametrize("group", ["model", "demotion", "executor"])
+def test_the_reasoning_experiment(job, no_mlflow):
+    grid = [cell.settings for cell in cells_of("reasoning")]
+    protocols = {(s.dataset.name, s.thinking, s.sampling.temperature, s.samples, s.max_new_tokens) for s in grid}
+    assert protocols == {("aime25", True, 0.6, 8, 32768)}
+    assert [s.press.model_extra.get("protect_prompt") for s in grid] == [None, *[True] * 12]
+
+    del job.settings["press"], job.settings["ratio"]
+    small = "dataset.limit=1", "samples=2", "thinking=false", "press.target_size=16", "press.compression_interval=2"
+    runs = job.run("experiment=reasoning", *small)
+    assert list(runs["status"]) == ["complete"] * 5
+    assert list(kvexp.load_predictions(runs["run"][1], job.output)["sample"]) == [0, 1]
+
+
+@pytest.mark.parametrize("group", ["model", "sampling", "demotion", "executor"])
 def test_every_preset_composes(group):
     assert len(compose_grid([f"{group}=glob(*)"], [], multirun=True)) == len(choices(group, [])) > 1

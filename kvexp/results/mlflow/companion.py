@@ -71,6 +71,7 @@ def _work(connection: Connection, output_dir: Path) -> None:
     from kvexp.results.mlflow.tracking import log_grid
     from kvexp.results.store.store import Store
 
+    os.environ.setdefault("MLFLOW_SQLALCHEMYSTORE_POOLCLASS", "QueuePool")  # it will not outlive the folder
     gc.disable()  # imports make a million objects, and no garbage
     warm_up(output_dir)
     for module in ("analysis.tables", "report.figures", "report.table_formats"):  # for the artifacts
