@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvexp.cli import manage
+from kvexp.cli.check import check
 from kvexp.cli.plan import plan
 from kvexp.cli.ui import FIRST_PORT, ui
 from kvexp.errors import KvexpError
@@ -16,8 +17,8 @@ if TYPE_CHECKING:
 
     from kvexp.results.store.store import Store
 
-COMMANDS = ("plan", "runs", "report", "compare", "export", "ui", "rerun", "delete", "merge")
-_TAKE_SETTINGS = {"plan": plan}
+COMMANDS = ("plan", "check", "runs", "report", "compare", "export", "ui", "rerun", "delete", "merge")
+_TAKE_SETTINGS = {"plan": plan, "check": check}
 _RUN = "a run's id, or the start of it"
 
 

@@ -6,7 +6,10 @@ tokens are decoded as one batch. The stock model goes first, since kvexp then ta
 
 import copy
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
@@ -14,11 +17,12 @@ import torch
 from torch import Tensor
 
 from kvexp.engine.decode import Decoder, Sequence
+from kvexp.engine.feed import feed
+from kvexp.engine.memory import is_out_of_memory
 from kvexp.engine.pages import SharedCache
-from kvexp.engine.prefill import ContextTokens, prefill
 from kvexp.errors import KvexpError
 from kvexp.models import seam
-from kvexp.models.architecture import refusal
+from kvexp.models.architecture import Architecture, refusal
 from kvexp.models.model import Model
 from kvexp.models.source import Source
 
@@ -42,10 +46,14 @@ class Trial:
     expected: Tensor  # [sequence, step, vocabulary]
 
     @staticmethod
+    def text(source: Source, length: int) -> Tensor:
+        encode, start = source.prompter.encode, source.prompter.start
+        first, second = ([*encode(start), *islice(cycle(encode(text)), length)][:length] for text in _TEXTS)
+        return torch.tensor([first, first, second])
+
+    @staticmethod
     def of(network: Any, source: Source, length: int = QUICK_TOKENS) -> "Trial":
-        architecture, prompter = source.architecture, source.prompter
-        first, second = ([*prompter.encode(prompter.start), *islice(cycle(prompter.encode(t)), length)] for t in _TEXTS)
-        tokens = torch.tensor([first[:length], first[:length], second[:length]])
+        architecture, tokens = source.architecture, Trial.text(source, length)
         n_context = length - STEPS - 2, length - STEPS - 2, length - STEPS - 5
         drawn = torch.Generator().manual_seed(length)
         keep = {n: torch.rand(3, architecture.heads, length, generator=drawn) < 0.5 for n in architecture.compressible}
@@ -54,20 +62,15 @@ class Trial:
             mask |= after[:, None]
             mask[..., 0] = True  # without its first token, a model is far more sensitive to rounding
 
-        def hidden(number: int) -> Tensor | None:
+        def hidden(rows: Tensor, number: int) -> Tensor | None:
             layer = architecture.layers[number]
-            mask = keep.get(number if layer.source is None else layer.source)
-            return (
-                None if mask is None else ~mask.repeat_interleave(layer.group, 1)[:, :, None] & after[:, None, :, None]
-            )
+            if (mask := keep.get(number if layer.source is None else layer.source)) is None:
+                return None
+            return ~mask[rows].repeat_interleave(layer.group, 1)[:, :, None] & after[rows, None, :, None]
 
-        try:
-            expected = seam.stock_logits(network, tokens.to(network.device), hidden, STEPS).cpu()
-        except (TypeError, ValueError, AttributeError, KeyError, IndexError) as error:
-            raise refusal(
-                architecture.name, architecture.model_type, f"its attention takes no mask ({error})"
-            ) from error
-        return Trial(tokens, n_context, keep, expected)
+        batches = torch.arange(3).split(3 if length == QUICK_TOKENS else 1)  # its attention is quadratic
+        expected = [seam.stock_logits(network, tokens[rows], partial(hidden, rows), STEPS) for rows in batches]
+        return Trial(tokens, n_context, keep, torch.cat(expected))
 
     def error(self, model: Model) -> float:
         """The largest over the sequences, of the median over the steps: rounding may pick another expert in one."""
@@ -78,14 +81,12 @@ class Trial:
     @torch.no_grad()
     def _decode(self, model: Model) -> Tensor:
         recorded: list[Tensor] = []
-        watched = copy.copy(model)
-        watched.end_tokens = frozenset()
+        watched = unending(model)
         watched.logits = lambda hidden: recorded.append(model.logits(hidden)) or recorded[-1]  # type: ignore
         texts: dict[Sequence, list[int]] = {}
         for rows in ([0, 1], [2]):
             tokens, n_context = self.tokens[rows[0]].tolist(), self.n_context[rows[0]]
-            prompt = ContextTokens(tokens=tuple(tokens[:n_context]), texts=(), encode=lambda text: [])
-            cache = prefill(watched, prompt, lambda layer: None).cache
+            cache = feed(watched, None, tokens[:n_context])
             masks = (
                 {n: cache.layers[n].masked(mask[row, :, :n_context]) for n, mask in self.keep.items()} for row in rows
             )
@@ -107,12 +108,31 @@ class Trial:
         return found
 
 
+def unending(model: Model) -> Model:
+    twin = copy.copy(model)
+    twin.end_tokens = frozenset()
+    return twin
+
+
+@contextmanager
+def blaming_architecture(architecture: Architecture) -> Iterator[None]:
+    """A family that nobody has tried can fail in any way."""
+    try:
+        yield
+    except Exception as error:
+        if architecture.is_listed or isinstance(error, KvexpError) or is_out_of_memory(error):
+            raise
+        reason = f"its layers do not run with kvexp's attention and masks ({type(error).__name__}: {error})"
+        raise refusal(architecture.name, architecture.model_type, reason) from error
+
+
 def load_checked(source: Source) -> Model:
     architecture, network = source.architecture, source.network()
-    trial = Trial.of(network, source) if source.settings.check else None
-    model = source.load(network)
-    if trial is not None and not (error := trial.error(model)) <= TOLERANCES[model.dtype]:
-        raise _mismatch(trial, error, model)
+    with blaming_architecture(architecture):
+        trial = Trial.of(network, source) if source.settings.check else None
+        model = source.load(network)
+        if trial is not None and not (error := trial.error(model)) <= TOLERANCES[model.dtype]:
+            raise _mismatch(trial, error, model)
     if not architecture.is_listed:
         verdict = "It passed a short check against the stock model" if trial else "Its check was skipped"
         log.warning("kvexp's tests do not cover the architecture '%s'. %s.", architecture.model_type, verdict)

@@ -68,6 +68,8 @@ def read_weights(folder: Path, config: Any, settings: ModelSettings) -> Any:
             dtype=dtype,
             device_map=settings.device_map or settings.device,
             trust_remote_code=False,
+            attn_implementation=None,  # config.json could name a kernel on the Hub
+            experts_implementation=None,
             output_loading_info=True,
         )
     if report["missing_keys"]:  # transformers would fill them at random

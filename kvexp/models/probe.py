@@ -35,12 +35,10 @@ def observe(decoder: Any, architecture: Architecture) -> Observed:
         calls.append(call)
         return call.value.repeat_interleave(call.query.shape[1] // call.value.shape[1], 1)
 
-    try:
-        tokens = torch.full_like(positions, len(embeddings) // 2)
-        seam.run(decoder, tokens, positions, attend, seam.States([{}, {}], [1, 1]))
-        numbers = [call.number for call in calls]
-    except (TypeError, ValueError, AttributeError, KeyError, IndexError) as error:
-        raise refuse(f"its layers do not take another attention function ({error})") from error
+    seam.run(
+        decoder, torch.full_like(positions, len(embeddings) // 2), positions, attend, seam.States([{}, {}], [1, 1])
+    )
+    numbers = [call.number for call in calls]
     if numbers != [number for number, layer in enumerate(architecture.layers) if layer.kind != "recurrent"]:
         raise refuse("its layers do not each call transformers' attention function once")
 
@@ -92,13 +90,13 @@ def _confirmed(layer: LayerSpec, call: seam.Call, max_tokens: int, refuse: Calla
 
 def _rotation(keys: Tensor, step: int, known: list[Rope]) -> Rope:
     """The one that turns `keys[0]` into `keys[1]`."""
-    still = Rope(torch.zeros(0, device=keys.device), 1.0)
     fitting = [rope for rope in known if 2 * len(rope.frequencies) <= keys.shape[-1]]
+    still = Rope(torch.zeros(len(fitting[0].frequencies) if fitting else 0, device=keys.device), 1.0)
     candidates = [*fitting, *(replace(rope, interleaved=True) for rope in fitting), still]
     steps = torch.tensor([step], device=keys.device)
     errors = (
         torch.stack([(rope.shift(keys[0], steps) - keys[1]).norm() for rope in candidates]) / keys[1].float().norm()
     )
     if errors.min() > max(1e-3, 4 * torch.finfo(keys.dtype).eps):
-        return UnknownRope(still.frequencies, 1.0)
+        return UnknownRope(still.frequencies[:0], 1.0)
     return candidates[int(errors.nan_to_num().argmin())]

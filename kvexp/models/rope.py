@@ -10,7 +10,7 @@ from kvexp.errors import KvexpError
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    frequencies: Tensor  # [rotary channels / 2]; later channels are not rotated, and in some layers none is
+    frequencies: Tensor  # [rotary channels / 2]; later channels are not rotated
     gain: float  # YaRN and LongRoPE multiply cos and sin by this
     interleaved: bool = False  # neighbouring channels turn together, rather than those half the rotary size apart
 

@@ -218,4 +218,5 @@ def stock_logits(network: Any, tokens: Tensor, hidden: Callable[[int], Tensor | 
         for module in decoder.modules():
             if hasattr(module, "layer_idx") and type(module).__name__.endswith("Attention"):
                 hooks.enter_context(module.register_forward_pre_hook(hide, with_kwargs=True))
-        return network(input_ids=tokens, use_cache=False, logits_to_keep=n_last).logits[:, -n_last:].float()
+        output = network(input_ids=tokens.to(network.device), use_cache=False, logits_to_keep=n_last)
+    return output.logits[:, -n_last:].float().cpu()

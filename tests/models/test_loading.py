@@ -6,7 +6,6 @@ import shutil
 
 import pytest
 import torch
-from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -16,6 +15,7 @@ from kvexp.errors import KvexpError
 from kvexp.models import snapshots
 from kvexp.models.prompts import PromptStyle
 from kvexp.models.source import Source
+from tests.support.families import FAMILIES
 from tests.support.models import TEMPLATE, byte_tokenizer, save_model, tiny_config
 from tests.support.runs import Lab, assert_same, make_row, text
 
@@ -150,6 +150,40 @@ def test_an_fp8_checkpoint_runs_as_its_dequantised_weights(folder, tmp_path):
         assert_same(found, expected)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_mxfp4_checkpoint_runs_as_its_dequantised_weights(tmp_path, dtype):
+    plain = save_model(tmp_path / "plain", "gpt_oss", **FAMILIES["gpt_oss"][1] | {"intermediate_size": 32})
+    weights, packed, drawn = load_file(plain / "model.safetensors"), {}, torch.Generator().manual_seed(0)
+    levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    experts = [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]
+    for name in experts:  # [expert, input, output], stored by output in blocks of 32 inputs
+        codes = torch.randint(16, weights[name].mT.shape, generator=drawn)
+        packed[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()[:, :, None].contiguous()
+        packed[f"{name}_scales"] = torch.full((*codes.shape[:2], 1), 127 - 4, dtype=torch.uint8)
+        weights[name] = (torch.cat([levels, -levels])[codes] / 16).mT.contiguous()
+    save_file(weights, plain / "model.safetensors")
+    mxfp4 = shutil.copytree(plain, tmp_path / "mxfp4")
+    save_file({name: x for name, x in weights.items() if name not in experts} | packed, mxfp4 / "model.safetensors")
+    edit(mxfp4 / "config.json", quantization_config={"quant_method": "mxfp4"})
+    assert_same(*(Lab(folder, dtype=dtype).one("kvzip_plus", ROW) for folder in (mxfp4, plain)))
+
+
+def test_a_configuration_cannot_ask_for_a_kernel_from_the_hub(folder):
+    edit(folder / "config.json", attn_implementation="not a kernel", experts_implementation="nor this")
+    assert source_of(folder).network().config._attn_implementation == "sdpa"
+
+
+def test_a_gpu_without_bfloat16_gets_float16(folder, monkeypatch):
+    edit(folder / "config.json", dtype="bfloat16")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # a driver whose workers have the GPUs
+    assert Source(ModelSettings(name=str(folder)), "cuda").settings.dtype == "bfloat16"
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)
+    assert Source(ModelSettings(name=str(folder)), "cuda").settings.dtype == "float16"
+    with pytest.raises(KvexpError, match=r"set model\.dtype=float16"):
+        Source(ModelSettings(name=str(folder), dtype="bfloat16"), "cuda").network()
+
+
 @pytest.mark.parametrize("method", ["bitsandbytes", "awq", "gptq", "compressed-tensors", "new"])
 def test_other_quantised_checkpoints_are_refused_before_their_weights_load(folder, method):
     edit(folder / "config.json", quantization_config={"quant_method": method})
@@ -158,8 +192,7 @@ def test_other_quantised_checkpoints_are_refused_before_their_weights_load(folde
 
 
 def test_large_weights_are_known_by_their_bytes_and_read_once(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
-    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "assets"), raising=False)
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setattr(snapshots, "HASHED_BYTES", 0)
     monkeypatch.setattr(snapshots, "SETTLED_SECONDS", 0)
     reads, read = [], snapshots._read

@@ -1,0 +1,2 @@
+defaults: [smollm2_135m, _self_]
+name: allenai/Olmo-3-7B-Instruct
