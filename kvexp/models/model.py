@@ -46,7 +46,7 @@ class Model:
         self._is_long, long_after = False, architecture.long_after
         self._frequencies = [] if long_after is None else seam.freeze_long_rope(self.decoder, long_after)
         seam.attach(network, architecture.recurrent)
-        self.architecture, self._modules, self._ropes, self._sinks = observe(self.decoder, architecture)
+        self.architecture, self._modules, self._ropes, self._sinks, self.devices = observe(self.decoder, architecture)
         for number in self._modules:
             seam.note_inputs(self.attention_module(number))
         pack_linears(network)

@@ -21,6 +21,7 @@ class Observed(NamedTuple):
     modules: dict[int, str]  # the names in the decoder of its attention modules
     ropes: dict[int, Rope]  # of the compressible layers
     sinks: dict[int, Tensor]  # [head, group]
+    devices: dict[int, torch.device]  # of the attention layers
 
 
 def observe(decoder: Any, architecture: Architecture) -> Observed:
@@ -61,6 +62,7 @@ def observe(decoder: Any, architecture: Architecture) -> Observed:
             for number, call in by_number.items()
             if call.options.get("s_aux") is not None
         },
+        {number: call.query.device for number, call in by_number.items()},
     )
 
 

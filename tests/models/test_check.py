@@ -77,9 +77,9 @@ def save_unlisted(folder, model_type, **changes):
     return save_model(folder, config=AutoConfig.for_model(model_type, **shape | changes))
 
 
-@pytest.mark.parametrize(("model_type", "has_rope"), [("cohere", True), ("gpt2", False)])
+@pytest.mark.parametrize(("model_type", "has_rope"), [("cohere", True), ("opt", False)])
 def test_an_unlisted_model_runs_with_a_note(tmp_path, caplog, model_type, has_rope):
-    """Cohere turns neighbouring channels together and scales its logits; GPT-2 adds its positions to the input."""
+    """Cohere turns neighbouring channels together and scales its logits; OPT adds its positions to the input."""
     load(save_unlisted(tmp_path, model_type))
     assert f"do not cover the architecture '{model_type}'. It passed" in caplog.text
     specs = ["kvzip_plus", "kvgrad", "rerotated_knorm"]
