@@ -19,6 +19,7 @@ grid:
       press.n_recent: 4
     - press: >-
         cam_knorm, cam_streaming_llm, cam_tova, decoding_adakv_expected_attention_e2, decoding_adakv_snapkv,
-        decoding_keydiff, decoding_knorm, decoding_snapkv, decoding_streaming_llm, decoding_tova, prefill_decoding
+        decoding_keydiff, decoding_knorm, decoding_random, decoding_rkv, decoding_snapkv, decoding_streaming_llm,
+        decoding_tova, prefill_decoding
       press.compression_interval: 2
       press.target_compression_ratio: 0.99

@@ -29,7 +29,7 @@ _FOLDER_TAG = "mlflow.kvexp.folder"  # on a server, which output folder the numb
 # Under each of MLflow's tags, ours with what kvexp last wrote there. A value that differs is the user's, and stays.
 _EDITABLE = {"mlflow.runName": "mlflow.kvexp.name", "mlflow.note.content": "mlflow.kvexp.note"}
 # MLflow cannot forget a metric, so one of these that a run has lost becomes NaN.
-_VERDICTS = ("score/", "vs_", "bucket/", "fidelity/", "nll/", "majority/", "turn/")
+_VERDICTS = ("score/", "vs_", "bucket/", "fidelity/", "nll/", "nll_vs_", "perplexity", "majority/", "score_by_turn/")
 _MAX_LENGTH = 5000  # of a param or a tag
 _DIGITS = 6  # the UI shows all that it is given
 
@@ -77,7 +77,7 @@ class LoggedRun:
     def _labels(self, grid: Grid, report_page: str) -> dict[str, str]:
         """A run takes its name, its `grid` tag and its report from the last grid that held it."""
         analysis = self.analysis
-        by_task = {row.task: row.metric for row in analysis.run.rows if row.metric}
+        by_task = {task: metric for task, metric in metrics.task_metrics(analysis).items() if metric}
         tags = {f"metric.{metric_part(task)}": metric for task, metric in by_task.items()}
         if self.tags.get(_RESULTS_TAG) != analysis.progress.state:
             tags |= {f"version.{name}": version for name, version in versions(grid, analysis).items()}
@@ -146,5 +146,5 @@ def _note(analysis: Analysis, report_page: str) -> str:
     if not analysis.progress.complete:
         parts += ["Not complete.", "    " + " ".join(analysis.progress.message.split())[:2000]]
     elif scores and (reason := scores["mean"]["note"]):
-        parts.append(f"The interval of score/mean is a conservative bound, not a bootstrap: {reason}.")
+        parts.append(f"The interval of score/mean is a conservative bound: {reason}.")
     return "\n\n".join(parts)

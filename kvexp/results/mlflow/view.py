@@ -8,7 +8,7 @@ from typing import Any
 VIEW_KEY = "kvexp"
 VIEW_TAG = f"mlflow.sharedViewState.{VIEW_KEY}"
 # For someone else's server, whose page kvexp cannot prepare.
-KEEP_THE_VIEW = 'To keep that view after Back or a reload, click "Override saved view".'
+KEEP_THE_VIEW = 'Click "Override saved view" there to keep its columns, and "Model training" if you land in GenAI.'
 _NAME = "attributes.`Run Name`"
 _METRICS = (
     "score/mean",
@@ -16,13 +16,16 @@ _METRICS = (
     "score/mean_high",
     "ratio/achieved",
     "vs_baseline/mean",
+    "vs_reference/mean",
     "vs_twin/mean",
+    "cache/share",
     "fidelity/kl",
     "guards/floor_activations",
 )
 # MLflow keeps a reader's mode and columns in the browser alone. These are written where the reader has chosen none.
 _SEED = """
 localStorage["mlflow.workflowType_v1"] ??= '"machine_learning"';
+localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] ??= "true";
 for (const id of %s) {
   const key = `MLflowLocalStorage-1.1-ExperimentPage-["${id}"]-ReactComponentState`;
   const state = JSON.parse(localStorage[key] ?? "{}");
