@@ -4,6 +4,7 @@ import zlib
 from array import array
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TypeVar
 
 import torch
@@ -28,6 +29,13 @@ class ContextTokens:
     suffix: str = "\n"  # the template's text between the user's turn and the answer
     start: str = ""  # the token that the tokenizer puts before any text, if it does
     encode: Callable[[str], list[int]] = field(compare=False)
+
+    @cached_property
+    def fingerprint(self) -> int:
+        return zlib.crc32(array("q", self.tokens))
+
+    def n_question_before(self, stop: int) -> int:
+        return max(0, stop - len(self.tokens) + self.n_question)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +72,15 @@ def prefill(
     visit: Callable[[Layer], None],
     keep_queries: bool = False,
     keep_hidden: bool = False,
+    *,
+    earlier: Cache | None = None,
+    stop: int | None = None,
 ) -> Context:
-    """`visit` sees each compressible layer while its queries and hidden states exist."""
-    fingerprint = zlib.crc32(array("q", prompt.tokens))
+    """`visit` sees each compressible layer while its queries and hidden states exist.
+
+    For a chunk, the tokens after `earlier` and before `stop` are read, and layers and cache hold those alone.
+    """
+    start, stop = 0 if earlier is None else earlier.position, stop or len(prompt.tokens)
     layers: list[Layer] = []
 
     def read(qkv: QKV, pairs: Pairs) -> None:
@@ -77,16 +91,16 @@ def prefill(
             keys=pairs.keys,
             values=pairs.values,
             positions=pairs.positions,
-            next_position=len(prompt.tokens),
+            next_position=stop,
             queries=qkv.queries[0],
             query_positions=pairs.positions,
             hidden=qkv.hidden[0],
-            n_question=prompt.n_question,
-            fingerprint=fingerprint,
+            n_question=min(stop - start, prompt.n_question_before(stop)),
+            fingerprint=prompt.fingerprint,
         )
         visit(layer)
         queries, hidden = layer.queries if keep_queries else None, layer.hidden if keep_hidden else None
         layers.append(replace(layer, queries=queries, hidden=hidden))
 
-    cache = feed(model, None, prompt.tokens, read)
+    cache = feed(model, earlier, prompt.tokens[start:stop], read)
     return Context(model, prompt, cache, tuple(layers))

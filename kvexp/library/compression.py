@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -19,7 +19,11 @@ from kvexp.library.footprint import Footprint
 from kvexp.library.policy import Policy
 from kvexp.models.model import Model
 from kvexp.models.prompts import Prompt, Prompter
+from kvexp.presses.budget import Budget
+from kvexp.presses.chunked import compress_in_chunks
+from kvexp.presses.compression import Compression
 from kvexp.presses.decoding.base import Eviction
+from kvexp.presses.press import Press
 from kvexp.presses.scorers.base import ContextScorer
 from kvexp.presses.scoring import Prefilled, score_context
 
@@ -50,15 +54,7 @@ def prefill(model: Model, prompter: Prompter, prompt: Prompt, policies: Collecti
     needed, room = architecture.cache_bytes(n_tokens, model.dtype.itemsize), room_for_cache(model)
     if needed > room and model.device.type != "cuda":
         raise MemoryError  # the system would kill the process rather than refuse it the memory
-    context = ContextTokens(
-        tokens=prompt.context.tokens,
-        texts=prompt.context.texts(),
-        n_prefix=prompt.n_prefix,
-        n_question=prompt.n_question,
-        suffix=prompt.suffix,
-        start=prompter.start,
-        encode=prompter.encode,
-    )
+    context = _context(prompter, prompt)
     if policies is None:
         layers = (architecture.layers[number] for number in architecture.compressible)
         inputs = sum(architecture.width + layer.heads * layer.group * layer.head_dim for layer in layers)
@@ -71,22 +67,52 @@ def prefill(model: Model, prompter: Prompter, prompt: Prompt, policies: Collecti
 def compress_prompt(
     model: Model, prompter: Prompter, prompt: Prompt, policies: Collection[Policy], with_scores: bool = False
 ) -> dict[Policy, CompressedCache | str]:
-    return compress(prefill(model, prompter, prompt, policies), policies, with_scores) if policies else {}
+    """A policy that evicts during its prefill shares none, and goes first, while no whole cache is held."""
+    chunked = [policy for policy in policies if policy.press.prefill_chunk]
+    caches: dict[Policy, CompressedCache | str] = {}
+    if chunked:
+        context = _context(prompter, prompt)
+        caches = _share(context, chunked, lambda press, b: compress_in_chunks(press, model, context, b), with_scores)
+    if whole := [policy for policy in policies if policy not in chunked]:
+        caches |= compress(prefill(model, prompter, prompt, whole), whole, with_scores)
+    return caches
 
 
-@torch.no_grad()
 def compress(
     prefilled: Prefilled, policies: Collection[Policy], with_scores: bool = False
 ) -> dict[Policy, CompressedCache | str]:
     """For each policy, a cache or the reason why there is none."""
-    context = prefilled.context
+    prompt = prefilled.context.prompt
+    return _share(prompt, policies, lambda press, budget: (prefilled, press.compress(prefilled, budget)), with_scores)
+
+
+def _context(prompter: Prompter, prompt: Prompt) -> ContextTokens:
+    return ContextTokens(
+        tokens=prompt.context.tokens,
+        texts=prompt.context.texts(),
+        n_prefix=prompt.n_prefix,
+        n_question=prompt.n_question,
+        suffix=prompt.suffix,
+        start=prompter.start,
+        encode=prompter.encode,
+    )
+
+
+@torch.no_grad()
+def _share(
+    prompt: ContextTokens,
+    policies: Collection[Policy],
+    make: Callable[[Press, Budget], tuple[Prefilled, Compression]],
+    with_scores: bool,
+) -> dict[Policy, CompressedCache | str]:
     caches: dict[Policy, CompressedCache | str] = {}
     groups: dict[Hashable, dict[bytes, Cache]] = {}  # caches over the same tensors, by mask
     found: list[tuple[Policy, Hashable, dict[str, Any]]] = []
     for policy in policies:
-        began, press, budget = time.perf_counter(), policy.press, policy.budget(context.n_tokens)
+        began, press, budget = time.perf_counter(), policy.press, policy.budget(len(prompt.tokens))
         try:
-            compression, evictor = press.compress(prefilled, budget), press.start_decoding(prefilled)
+            prefilled, compression = make(press, budget)
+            evictor = press.start_decoding(prefilled)
         except KvexpError as error:
             caches[policy] = str(error)
             if traceback := trace(error):
@@ -94,21 +120,21 @@ def compress(
             continue
         tensors, mask = _identity(compression.cache), _mask(compression.cache)
         parts: dict[str, Any] = {
-            "footprint": Footprint.of(context.model, compression),
+            "footprint": Footprint.of(prefilled.context.model, compression),
             "evictor": evictor,
             "scores": compression.scores if with_scores else None,
         }
         members = groups.setdefault(tensors, {})
         members.setdefault(mask, compression.cache)
         seconds = prefilled.seconds | {"compress": time.perf_counter() - began}
+        if press.prefill_chunk:  # its prefill is inside that time
+            seconds["compress"] -= seconds["prefill"]
         if not any(isinstance(scorer, ContextScorer) for scorer in press.scorers(budget)):
             seconds["replay"] = 0.0
         found.append((policy, tensors, parts | {"member": list(members).index(mask), "seconds": seconds}))
-    shared = {
-        tensors: SharedCache(list(members.values()), context.prompt.tokens) for tensors, members in groups.items()
-    }
+    shared = {tensors: SharedCache(list(members.values()), prompt.tokens) for tensors, members in groups.items()}
     for policy, tensors, parts in found:
-        caches[policy] = CompressedCache(tokens=context.prompt.tokens, shared=shared[tensors], **parts)
+        caches[policy] = CompressedCache(tokens=prompt.tokens, shared=shared[tensors], **parts)
     return caches
 
 

@@ -106,7 +106,7 @@ class Document(CachedDocument):
         return f"<Document of {len(self._prompt.context.tokens)} tokens>"
 
     def compress(self, press: Any, ratio: float | None = None, **options: Any) -> "CompressedDocument":
-        """`press` is a preset or a scorer. The keywords are its options, `budget`, `seed` and `question`."""
+        """`press` is a preset or a scorer. Keywords: its options, `budget`, `prefill_chunk`, `seed`, `question`."""
         return CompressedDocument(self._reading, self, press, ratio, options)
 
     @cached_property

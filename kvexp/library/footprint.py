@@ -24,6 +24,7 @@ class Footprint:
     floors: Counter[str]
     demoted: Tensor | None
     pair_share: float  # of each pair's channels
+    prefill_pairs: int | None  # the most that a chunked prefill held
 
     @staticmethod
     def of(model: Model, compression: Compression) -> "Footprint":
@@ -36,6 +37,7 @@ class Footprint:
             floors=compression.floors,
             demoted=None if compression.demoted is None else compression.demoted.cpu(),
             pair_share=compression.pair_share,
+            prefill_pairs=compression.peak_pairs,
         )
 
     @property
@@ -62,7 +64,10 @@ class Footprint:
         pairs = (self.counts + n_fed).sum(1)
         if peak_pairs is not None:
             pairs = torch.full(pairs.shape, peak_pairs / len(pairs), dtype=torch.float64)
-        prefill = self.model.architecture.cache_bytes(self.n_seen, self.model.dtype.itemsize)
+        architecture, itemsize = self.model.architecture, self.model.dtype.itemsize
+        prefill = architecture.cache_bytes(self.n_seen, itemsize)
+        if self.prefill_pairs is not None:
+            prefill -= (self.counts.numel() * self.n_seen - self.prefill_pairs) * 2 * architecture.head_dim * itemsize
         return max(prefill, self._bytes(pairs, self.n_seen + n_fed))
 
     def after(self, kept: list[Tensor], n_fed: int, floors: Counter[str]) -> "Footprint":

@@ -17,7 +17,7 @@ from kvexp.presses.press import Press
 
 log = logging.getLogger(__name__)
 
-_CELL_KEYS = ("budget", "seed")  # keywords of `compress` that are not options of the press
+_CELL_KEYS = ("budget", "prefill_chunk", "seed")  # keywords of `compress` that are not options of the press
 
 
 def changed(settings: Settings, **keys: Any) -> Settings:
@@ -61,7 +61,9 @@ def with_press(
 
 def policy_of(settings: Settings, architecture: Architecture, has_ratio: bool) -> Policy:
     try:
-        press = bind_press(build_press(settings.press, settings.seed).effective(settings.ratio), architecture)
+        press = bind_press(
+            build_press(settings.press, settings.seed, settings.prefill_chunk).effective(settings.ratio), architecture
+        )
     except KvexpError as error:
         raise KvexpError(f"press={settings.press_name}: {error}") from None
     if has_ratio and not press.uses_ratio and press != Press():

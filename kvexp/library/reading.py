@@ -43,7 +43,7 @@ class Reading:
     def compress(self, prompt: Prompt, prefilled: Prefilled | None) -> CompressedCache:
         model, policies = self.model.for_length(prompt.length), [self.policy]
         with self._fitting(prompt):
-            if prefilled is None:
+            if prefilled is None or self.policy.press.prefill_chunk:
                 [cache] = compress_prompt(model, self.prompter, prompt, policies, with_scores=True).values()
             else:
                 [cache] = compress(prefilled, policies, with_scores=True).values()

@@ -56,9 +56,6 @@ class Budget:
         """A share of a budget that is set aside: at least 1, unless there is no budget or the share is 0."""
         return 0 if share == 0 or amount == 0 else self.floored(amount * share, floor)
 
-    def safeguard(self, kept: int, alpha: float) -> int:
-        return self.part(kept, alpha, "safeguard")
-
     def floored(self, amount: Ratio, floor: str = "budget") -> int:
         """Truncated, and at least 1."""
         if amount < 1:

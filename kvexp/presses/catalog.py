@@ -17,6 +17,7 @@ from kvexp.presses import adjusters, allocators, decoding, scorers, transforms
 from kvexp.presses.adjusters.base import Adjuster
 from kvexp.presses.adjusters.demotion import StructureDemotion
 from kvexp.presses.allocators.base import Allocator
+from kvexp.presses.chunked import check_chunks
 from kvexp.presses.component import Component
 from kvexp.presses.decoding.base import DecodingRule
 from kvexp.presses.options import Draft, hand_out
@@ -62,6 +63,8 @@ def build_press(settings: PressSettings, seed: int = 0, prefill_chunk: int | Non
     if press.scorer is None:
         return press
     with blaming("the press"):
+        if prefill_chunk is not None:
+            check_chunks(press)
         if not press.allocator.uses_ratio and press.scorer.at(0.5) != press.scorer:
             raise KvexpError(f"{press.scorer.title} needs the ratio, which this allocator does not take")
         return replace(press, scorer=press.allocator.prepare(press.scorer))

@@ -23,6 +23,7 @@ class Compression:
     scores: Tensor | None = None  # [layer, head, context token], adjusted; None where nothing was scored
     demoted: Tensor | None = None  # [context token]
     pair_share: float = 1.0  # of each pair's channels
+    peak_pairs: int | None = None  # the most that all heads held together, where that was not the whole context
 
 
 def transformed(before: Compression, transform: Transform, prefilled: Prefilled, budget: Budget) -> Compression:

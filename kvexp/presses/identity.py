@@ -15,8 +15,6 @@ from kvexp.presses.press import Press
 from kvexp.presses.reach import LOOSE, Name, modules_of, reach
 from kvexp.sources import Code, code_of
 
-__all__ = ["Code", "identity", "users_code", "users_digest"]
-
 _ROOT = Path(__file__).parents[2]
 # With the parts of the engine that only presses use. Read at import, so that it is the code that runs.
 _PATTERNS = "presses/**/*.py", "engine/layer.py", "engine/replay.py", "engine/gradients.py"

@@ -7,14 +7,16 @@ from typing import Any
 from kvexp.errors import KvexpError
 from kvexp.presses.allocators import Pyramid, Threshold
 from kvexp.presses.decoding.base import DecodingRule
-from kvexp.presses.scorers import KVzip, SnapKV
-from kvexp.presses.transforms import RestoreKV
+from kvexp.presses.scorers import AttentionRMS, KVzip, SnapKV
+from kvexp.presses.transforms import AttentionMatching, RestoreKV
 
 # Options that mean one thing to several kinds of part.
 _SHARED: dict[str, tuple[type, ...]] = {
     "seed": (object,),
     "window_size": (SnapKV, Pyramid),
     "kvzip_plus_normalization": (KVzip, RestoreKV),
+    "chunk_size": (KVzip, AttentionRMS, AttentionMatching),
+    "max_queries": (AttentionRMS, AttentionMatching),
     "threshold": (Threshold, DecodingRule),
     "sliding_window_size": (Threshold, DecodingRule),
 }

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,14 @@ from kvexp.presses.scorers.base import Scorer
 from kvexp.presses.scoring import Prefilled
 
 
+class Progress(NamedTuple):
+    """Of a prefill that evicts as it goes."""
+
+    origins: Tensor  # [layer, head, slot]
+    n_read: int
+    n_tokens: int
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Scores:
     scorer: Scorer
@@ -23,15 +32,10 @@ class Scores:
     numbers: tuple[int, ...]  # of these layers in the model
     protected: Tensor  # broadcasts against `raw`; see `Protected.ranks`
     factors: Tensor | None = None  # the adjusters'; broadcasts against `raw`
-    structural: Tensor | None = None
-    demotion: float = 0.0
-    valid: Tensor | None = None  # while decoding, heads may differ in length
+    valid: Tensor | None = None  # after an earlier cut, heads may differ in length
     floors: Counter[str] = field(default_factory=Counter)  # that acted on the protected tokens
     source: Prefilled | None = None  # None while decoding, when the uncompressed context is gone
-
-    def __post_init__(self) -> None:
-        if self.structural is not None:
-            vars(self).update(factors=torch.where(self.structural, self.demotion, 1.0), structural=None)
+    progress: Progress | None = None
 
     @property
     def prefilled(self) -> Prefilled:
@@ -42,6 +46,18 @@ class Scores:
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.raw.shape[0], self.raw.shape[1], self.raw.shape[2]
+
+    @property
+    def n_tokens(self) -> int:
+        """What the budget is a share of."""
+        return self.shape[2] if self.progress is None else self.progress.n_tokens
+
+    @property
+    def ages(self) -> Tensor:
+        """Broadcasts against `raw`: 1 for the latest token."""
+        if self.progress is None:
+            return torch.arange(self.shape[2], 0, -1, device=self.raw.device)
+        return self.progress.n_read - self.progress.origins
 
     @cached_property
     def demoted(self) -> Tensor | None:

@@ -50,6 +50,13 @@ class Prefilled:
     _values: dict[Scorer, Tensor] = field(default_factory=dict)
     _failures: dict[Scorer, str] = field(default_factory=dict)
 
+    @staticmethod
+    def of(context: Context, values: dict[Scorer, Tensor], seconds: float) -> "Prefilled":
+        """With values that were computed elsewhere."""
+        prefilled = Prefilled({"prefill": seconds, "replay": 0.0}, values)
+        prefilled.context = context
+        return prefilled
+
     def values(self, scorer: Scorer) -> Tensor:
         """`[layer, ...]`, in float32."""
         self.add([scorer])

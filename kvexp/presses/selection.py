@@ -28,8 +28,9 @@ def select(scores: Scores, allocator: Allocator, budget: Budget) -> Tensor:
         unadjusted = allocator.allocate(replace(scores, factors=None), Budget(budget.ratio)).keep
         guards.check_demotion(keep, unadjusted if scores.valid is None else unadjusted & scores.valid, numbers)
     if quota is not None:
-        if allocator.uses_ratio and allocation.slack is not None and scores.valid is None:
-            guards.check_ratio(keep.sum(2), scores.shape[2], budget, allocation.slack, numbers)
+        is_final = scores.valid is None if scores.progress is None else scores.progress.n_read == scores.n_tokens
+        if allocator.uses_ratio and allocation.slack is not None and is_final:
+            guards.check_ratio(keep.sum(2), scores.n_tokens, budget, allocation.slack, numbers)
         if not scores.scorer.core.by_position:
             _count_unscored(keep, (scores.protected > 0) | (protected > 0), quota.ndim, scores, budget)
     return _with_floors(keep, scores, allocation.at_least, budget)

@@ -38,10 +38,10 @@ class Cell:
     @staticmethod
     def of(settings: Settings) -> "Cell":
         try:
-            press = build_press(settings.press, settings.seed).effective(settings.ratio)
+            press = build_press(settings.press, settings.seed, settings.prefill_chunk).effective(settings.ratio)
         except KvexpError as error:
             raise type(error)(f"press={settings.press_name}: {error}") from None
-        changes: dict[str, Any] = {}
+        changes: dict[str, Any] = {"prefill_chunk": press.prefill_chunk}
         if not (press.adjusters and settings.press.structure_demotion):
             off = dict(PressSettings())
             changes["press"] = settings.press.model_copy(update=off)

@@ -34,6 +34,7 @@ def test_each_ingredient_changes_the_key(key):
         "press=random seed=1",
         "ratio=0.6",
         "budget=10",
+        "prefill_chunk=16",
         "query_aware=true",
         "max_new_tokens=3",
         "truncate=right",

@@ -25,6 +25,8 @@ class Allocation:
 
 class Allocator(Component):
     fixed_count: ClassVar[bool] = True  # the number of pairs kept does not depend on the scores
+    # It takes its budget from `scores.n_tokens`, and so suits `prefill_chunk`. Each class must say so for itself.
+    cuts_in_chunks: ClassVar[bool] = False
 
     @property
     def uses_ratio(self) -> bool:

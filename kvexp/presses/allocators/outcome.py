@@ -13,6 +13,7 @@ class Threshold(Allocator):
     """The inference rule of DMS, https://arxiv.org/abs/2506.05345: outside a window, low scores go."""
 
     fixed_count = False
+    cuts_in_chunks = True
     threshold: float
     sliding_window_size: Natural = 128
 
@@ -21,14 +22,14 @@ class Threshold(Allocator):
         return False
 
     def allocate(self, scores: Scores, budget: Budget) -> Allocation:
-        age = torch.arange(scores.shape[2], 0, -1, device=scores.raw.device)
-        sure = (age <= self.sliding_window_size) | (scores.protected > 0)
+        sure = (scores.ages <= self.sliding_window_size) | (scores.protected > 0)
         return Allocation((scores.values >= self.threshold) | sure, None)
 
 
 class StreamingHeads(Allocator):
     """DuoAttention's: the heads with the lowest mean score keep their protected tokens alone."""
 
+    cuts_in_chunks = True
     head_compression_ratio: Share | None = None  # the share of such heads; None: the ratio
 
     @property
@@ -38,6 +39,7 @@ class StreamingHeads(Allocator):
     def allocate(self, scores: Scores, budget: Budget) -> Allocation:
         n_layers, n_heads, n_tokens = scores.shape
         n_whole = n_layers * n_heads - budget.unless(self.head_compression_ratio).nearest_removed(n_layers * n_heads)
-        whole = top(priorities(scores.values.mean(2, keepdim=True)).flatten(), n_whole).view(n_layers, n_heads)
+        values = scores.values if scores.valid is None else scores.values.where(scores.valid, torch.nan)
+        whole = top(priorities(values.nanmean(2, keepdim=True)).flatten(), n_whole).view(n_layers, n_heads)
         protected = scores.protected > 0
         return Allocation(whole[..., None] | protected, torch.where(whole, n_tokens, protected.sum(-1)), slack=None)

@@ -11,14 +11,17 @@ from kvexp.presses.scores import Scores
 
 
 class TopK(Allocator):
+    cuts_in_chunks = True
+
     def allocate(self, scores: Scores, budget: Budget) -> Allocation:
-        count = budget.kept(scores.shape[2])
+        count = budget.kept(scores.n_tokens)
         return Allocation(scores.best(count), torch.full(scores.shape[:2], count))
 
 
 class AdaKV(Allocator):
     """https://arxiv.org/abs/2407.11550. The heads of a layer share its budget."""
 
+    cuts_in_chunks = True
     alpha_safeguard: Share = 0.2
 
     def allocate(self, scores: Scores, budget: Budget) -> Allocation:
@@ -26,8 +29,8 @@ class AdaKV(Allocator):
 
     def _share(self, scores: Scores, budget: Budget) -> tuple[Allocation, int]:
         """Also returns what each head is sure of."""
-        n_layers, n_heads, n_tokens = scores.shape
-        count = budget.kept(n_tokens)
+        n_layers, n_heads, _ = scores.shape
+        count = budget.kept(scores.n_tokens)
         safe = budget.part(count, self.alpha_safeguard, "safeguard")
         priority = scores.priority.masked_fill(scores.best(safe), FIRST)
         keep = top(priority.flatten(1), n_heads * count).view(scores.shape)
@@ -37,23 +40,24 @@ class AdaKV(Allocator):
 class Global(Allocator):
     """KVzip's: all layers share one budget or, with `layerwise`, the heads of each layer do."""
 
+    cuts_in_chunks = True
     layerwise: bool = False
 
     def allocate(self, scores: Scores, budget: Budget) -> Allocation:
         priority = scores.priority.flatten(1 if self.layerwise else 0)
-        count = budget.kept_after_eviction(priority.shape[-1])
+        count = budget.kept_after_eviction(priority.shape[-1] // scores.shape[2] * scores.n_tokens)
         return Allocation(top(priority, count).view(scores.shape), torch.full(priority.shape[:-1], count))
 
 
 class Pyramid(Allocator):
     """https://arxiv.org/abs/2406.02069. Early layers keep more."""
 
+    cuts_in_chunks = True
     window_size: Positive = 64
     beta: float = Field(20, ge=1)
 
     def allocate(self, scores: Scores, budget: Budget) -> Allocation:
-        n_layers, _, n_tokens = scores.shape
-        counts = torch.tensor(self.counts(n_tokens, n_layers, budget))[:, None]
+        counts = torch.tensor(self.counts(scores.n_tokens, scores.shape[0], budget))[:, None]
         return Allocation(scores.best(counts), counts.expand(scores.shape[:2]))
 
     def counts(self, n_tokens: int, n_layers: int, budget: Budget) -> list[int]:

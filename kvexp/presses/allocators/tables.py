@@ -21,6 +21,7 @@ from kvexp.presses.scores import Scores
 
 
 class PerLayer(Allocator):
+    cuts_in_chunks = True
     compression_ratios: tuple[Share, ...]  # one for each compressible layer, or one for all
 
     @property
@@ -36,7 +37,7 @@ class PerLayer(Allocator):
         return self
 
     def allocate(self, scores: Scores, budget: Budget) -> Allocation:
-        counts = torch.tensor([[budget.unless(ratio).kept(scores.shape[2])] for ratio in self.compression_ratios])
+        counts = torch.tensor([[budget.unless(ratio).kept(scores.n_tokens)] for ratio in self.compression_ratios])
         return Allocation(scores.best(counts), counts.expand(scores.shape[:2]))
 
 

@@ -8,6 +8,7 @@ from kvexp.presses.scorers.kvcompose import KVCompose
 from kvexp.presses.scorers.kvgrad import KVgrad
 from kvexp.presses.scorers.kvzip import KVzip
 from kvexp.presses.scorers.learned import FastKVzip, KVzap, QFilter
+from kvexp.presses.scorers.matching import AttentionRMS
 from kvexp.presses.scorers.rkv import RKV
 from kvexp.presses.scorers.simple import KeyDiff, Knorm, Random, StreamingLLM
 from kvexp.presses.scorers.window import TOVA, Finch, ObservedAttention, SnapKV

@@ -44,6 +44,7 @@ class Scorer(Component):
     # What `score` needs beyond keys and values. A prefill offers everything; this decides what is held afterwards
     # for wrappers that score again. A scorer that reads hidden states must score each token on its own.
     reads: ClassVar[Literal["cache", "queries", "hidden"]] = "queries"
+    needs_own_queries: ClassVar[bool] = False  # reads the query of every token that it scores
     by_position: ClassVar[bool] = False  # ranks by position alone, so that demotion would mean nothing
     query_aware: ClassVar[bool] = False  # needs the question after the context
 

@@ -32,13 +32,14 @@ class Leverage(Scorer):
         sketch = torch.randn(len(keys), keys.shape[2], width, generator=layer.generator(self.seed)) / width**0.5
         x = (keys - keys.mean(1, keepdim=True)) @ sketch.to(keys.device)
         # Rounding can make a small eigenvalue negative, which would stop a Cholesky factorisation.
-        sizes, axes = torch.linalg.eigh(x.mT @ x)
+        sizes, axes = (part.to(x.device) for part in torch.linalg.eigh((x.mT @ x).cpu()))  # MPS has no kernel
         return _standardised(((x @ axes).square() / (sizes.clamp(min=0) + RIDGE)[:, None]).sum(-1))
 
 
 class NonCausalAttn(Scorer):
     """The attention that a token gets within its chunk, with no causal mask and no scale."""
 
+    needs_own_queries = True
     chunk_size: Positive = 256
 
     def score(self, layer: Layer) -> Tensor:
@@ -55,6 +56,7 @@ class NonCausalAttn(Scorer):
 
 
 class Compactor(Scorer):
+    needs_own_queries = True
     sink_size_start: Natural = 8
     sink_size_end: Natural = 4
     chunk_size: Positive = 256
