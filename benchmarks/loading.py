@@ -49,13 +49,13 @@ def write(path: Path, rows: int, characters: int) -> None:
 
 
 def measure(path: Path) -> tuple[int, float, float]:
-    """Distinct rows, seconds and peak megabytes."""
+    """Distinct rows, processor seconds and peak megabytes."""
     if path.suffix == ".parquet":
         import pyarrow.parquet  # noqa: F401 (start-up is left out)
-    start = time.perf_counter()
+    start = time.process_time()
     rows = load_rows(parse_dataset({"name": "file", "path": str(path)}), seed=0, count_tokens=len)
     keys = {row.key for row in rows}
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return len(keys), seconds, peak / 1e6
 

@@ -27,7 +27,7 @@ def _no_column(record: Record, field: str, column: str, otherwise: str = "") -> 
 
 def map_columns(record: Record, columns: Columns) -> Record:
     """The record with each mapped column under its field's name too."""
-    mapped = {field: column for field, column in columns if column != field}
+    mapped = {field: column for field, column in vars(columns).items() if column != field}
     if not mapped:
         return record
     result = {name: value for name, value in record.items() if plain_name(name) not in map(plain_name, mapped)}

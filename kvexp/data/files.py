@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 
 from kvexp.data.catalog import format_of
 from kvexp.data.convert import map_columns, task_of, to_rows
@@ -41,11 +42,11 @@ def _read(records: Records, settings: TableSettings, source: str) -> Iterator[tu
                 raise RecordError("a row must be an object with a context, a question and an answer")
             if all(value is None or (isinstance(value, str) and not value.strip()) for value in outer.values()):
                 continue
-            place = where
-            for number, record in enumerate(unnest(outer, settings.each, settings.columns), start=1):
+            place, inner = where, list(islice(unnest(outer, settings.each, settings.columns), MAX_ROWS + 1))
+            if index + len(inner) > MAX_ROWS:
+                raise RecordError(TOO_MANY)
+            for number, record in enumerate(inner, start=1):
                 where = place if record is outer else f"{place}, element {number}"
-                if index == MAX_ROWS:
-                    raise RecordError(TOO_MANY)
                 yield where, *read_record(record, settings, index=index, source=source)
                 index += 1
         except (RecordError, RecursionError) as error:
@@ -56,7 +57,9 @@ def _read(records: Records, settings: TableSettings, source: str) -> Iterator[tu
 
 def keep(sample: Iterable[tuple[str, list[Row]]]) -> Sequence[Row]:
     """Spool the rows, each group with its place, and say once what is odd about them."""
-    unanswered, bare, metrics = [], [], set()
+    unanswered: list[str] = []
+    bare: list[str] = []
+    metrics: set[str] = set()
 
     def noted() -> Iterator[Row]:
         for where, rows in sample:

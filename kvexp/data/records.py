@@ -43,13 +43,18 @@ def find_column(names: Iterable[str], wanted: str) -> str | None:
 
 
 def has(record: Record, *columns: str) -> bool:
-    return all(find_column(record, column) is not None for column in columns)
+    return _has(tuple(record), columns)
+
+
+@lru_cache(maxsize=4096)  # every layout asks it of every record
+def _has(names: tuple[str, ...], columns: tuple[str, ...]) -> bool:
+    return all(_find_column(names, column) is not None for column in columns)
 
 
 def lookup(value: Any, path: str) -> Any:
     """`answers.text` reaches into an object, or into each object of a list; `messages.-1` takes one of a list."""
     value = structure(value)
-    if isinstance(value, dict) and (name := find_column(value, path)) is not None:
+    if isinstance(value, dict) and (name := _find_column(tuple(value), path)) is not None:
         return value[name]
     outer, dot, inner = path.partition(".")
     if isinstance(value, list) and not re.fullmatch("-?[0-9]+", outer):

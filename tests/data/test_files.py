@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvexp.data import formats
+from kvexp.data import files, formats
 from kvexp.data.formats import jsons, text, workbook
 from kvexp.data.limits import MAX_ROW_CHARACTERS
 from kvexp.data.metrics import score
@@ -260,6 +260,12 @@ def test_too_many_rows_are_refused_before_any_is_checked(read, monkeypatch, name
     assert len(read(name, write([RECORDS[0]] * 5))) == 5
     with pytest.raises(KvexpError, match="at most 1,000,000 rows"):
         read(name, write([RECORDS[0] | {"answer": {"not": "text"}}] * 6))
+
+
+def test_nested_rows_count_towards_the_limit(read, monkeypatch):
+    monkeypatch.setattr(files, "MAX_ROWS", 5)
+    with pytest.raises(KvexpError, match="line 2: a dataset may have at most"):
+        read("nested.jsonl", lines([{"rows": RECORDS}] * 2))
 
 
 def test_what_unpacks_past_the_limit_is_refused(read, monkeypatch):

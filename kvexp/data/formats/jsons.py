@@ -119,3 +119,5 @@ def read_json(path: str, settings: TableSettings) -> Records:
             raise KvexpError(f"{where}: not valid JSON ({error.msg.removesuffix(' at')})") from None
         except (RecordError, RecursionError) as error:
             raise KvexpError(f"{path}, row {number + 1}: {error}") from None
+        except MemoryError:
+            raise KvexpError(f"{path}, row {number + 1}: the value does not fit in memory; use JSON Lines") from None

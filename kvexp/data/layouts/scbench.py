@@ -54,7 +54,7 @@ def scbench(record: Record, source: str) -> Reading | None:
     opening, new_tokens = _PROMPTS.get(task or "", ("", None))
     context = text(record, "input" if has(record, "input") and not has(record, "context") else "context")
     fields = {"context": f"{opening}{context}\n\n", "question": questions, "answer": answers}
-    kinds = [turn.get("task") or task for turn in turns]
+    kinds = [as_text(turn.get("task") or task, "task") for turn in turns]
     subtasks = None
     if task and set(kinds) != {task} and set(kinds) <= set(_TURN_METRICS):
         subtasks = [(f"{task}.{kind.removeprefix('scbench_')}", _TURN_METRICS[kind]) for kind in kinds]

@@ -36,7 +36,7 @@ def fold(text: str) -> str:
     """One spelling for each character, and ASCII digits. Case stays."""
     if not text.isascii():
         text = regex.sub(r"\p{Cf}", "", unicodedata.normalize("NFKC", text)).translate(_SPELLINGS)
-        text = regex.sub(r"\d", lambda digit: str(unicodedata.decimal(digit[0], digit[0])), text)  # type: ignore[arg-type]
+        text = regex.sub(r"\d", lambda digit: str(unicodedata.decimal(digit[0], digit[0])), text)
     return text.replace("{,}", ",")
 
 
