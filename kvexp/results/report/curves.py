@@ -180,7 +180,7 @@ def _draw(
         _label(
             axes, label, by_bytes, [x for point, (x, *_) in places.items() if by_bytes or not is_baseline(point.cell)]
         )
-        below = offset_copy(axes.transAxes, figure, y=-0.36)
+        below = offset_copy(axes.transAxes, figure, y=-0.4)
         options: Any = {"frameon": False, "fontsize": 7, "labelspacing": 0.3, "handlelength": 3, "borderpad": 0}
         axes.legend(
             handles=handles,

@@ -25,7 +25,7 @@ Cells = dict[str, Cell]  # by header
 def runs_table(analyses: Sequence[Analysis], groups: Sequence[Group]) -> Table:
     """A run that is not complete has a line too."""
     score, kl = wording.measure_name(SCORE, analyses), MEASURES["kl"]
-    against = {role: f"vs {wording.role_name(role, analyses)}" for role in ROLES}
+    against = {role: f"vs {'twin' if role == 'twin' else wording.role_name(role, analyses)}" for role in ROLES}
     sized = any(group.bytes_differ_from_ratios for group in groups)
     frontier = {run for group in groups for point in group.frontier for run in point.runs}
     lines = []

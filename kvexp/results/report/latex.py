@@ -40,11 +40,12 @@ _LETTERS = "ßæÆøØœŒłŁ"
 _ACCENTS = "\u0300\u0301\u0302\u0303\u0308\u030a\u0327"  # those that pdflatex sets in any font encoding
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Column:
-    spec: str
+    span: int  # of TeX's columns
     header: str
     cells: list[str]
+    under: list[str]  # what stands on a line of its own under each cell
     width: float
     heights: list[int]  # in lines: the header's, then each cell's
 
@@ -71,33 +72,46 @@ def to_latex(table: Table) -> str:
 
 
 def _panels(block: Block) -> Iterator[tuple[str, float, int]]:
-    """Each with its width, and its height in lines."""
-    names = _words(block.headers[0], [line.name for line in block.lines], _NAME_WIDTH)
-    groups = [[names]]
-    for header, *cells in zip(block.headers[1:], *(line.cells for line in block.lines), strict=True):
-        prose = any(cell.prose for cell in cells)
-        column = _words(header, [cell.text for cell in cells], _PROSE_WIDTH) if prose else _numbers(header, cells)
-        if _total([*groups[-1], column]) > WIDTH:
-            groups.append([names])
-        groups[-1].append(column)
+    """Each with its width, and its height in lines. Intervals go under their values before columns go below."""
+    groups = _column_groups(block, stacked=False)
+    if len(groups) > 1 and any(cell.detail for line in block.lines for cell in line.cells):
+        groups = _column_groups(block, stacked=True)
     for columns in groups:
         width = _total(columns)
         top, *heights = map(max, *(column.heights for column in columns))
         top += len(_lines(block.title, width)) + 2  # and the rules
-        step = max(1, (_LINES_A_PAGE - top) // max(heights))
-        lines = [" & ".join(cells) + r" \\" for cells in zip(*(column.cells for column in columns), strict=True)]
-        span = sum(column.spec.count("@") + 1 for column in columns)
+        lines = []
+        for i in range(len(block.lines)):
+            lines.append(" & ".join(column.cells[i] for column in columns) + r" \\")
+            if any(column.under[i] for column in columns):
+                under = [rf"\multicolumn{{{c.span}}}{{c}}{{{c.under[i]}}}" for c in columns[1:]]
+                lines[i] += "[-2pt]\n& " + " & ".join(under) + r" \\[1pt]"
+                heights[i] += 1
         title = rf"\parbox[b]{{{width:.0f}pt}}{{\raggedright\itshape {_wrapping(block.title)}}}"
         head = [
-            rf"\begin{{tabular}}{{@{{}}{' '.join(column.spec for column in columns)}@{{}}}}",
-            *[rf"\multicolumn{{{span}}}{{@{{}}l@{{}}}}{{{title}}} \\"] * bool(block.title),
+            rf"\begin{{tabular}}{{@{{}}{' '.join('l' if c.span == 1 else 'r@{}l' for c in columns)}@{{}}}}",
+            *[rf"\multicolumn{{{sum(c.span for c in columns)}}}{{@{{}}l@{{}}}}{{{title}}} \\"] * bool(block.title),
             r"\toprule",
             " & ".join(column.header for column in columns) + r" \\",
             r"\midrule",
         ]
+        step = max(1, (_LINES_A_PAGE - top) // max(heights))
         for i in range(0, len(lines), step):
             text = "\n".join([*head, *lines[i : i + step], r"\bottomrule", r"\end{tabular}"])
             yield text, width, top + sum(heights[i : i + step])
+
+
+def _column_groups(block: Block, stacked: bool) -> list[list[_Column]]:
+    """Each fits the width, and starts with the names."""
+    names = _words(block.headers[0], [line.name for line in block.lines], _NAME_WIDTH)
+    groups = [[names]]
+    for header, *cells in zip(block.headers[1:], *(line.cells for line in block.lines), strict=True):
+        prose = any(cell.prose for cell in cells)
+        column = _words(header, [c.text for c in cells], _PROSE_WIDTH) if prose else _numbers(header, cells, stacked)
+        if _total([*groups[-1], column]) > WIDTH:
+            groups.append([names])
+        groups[-1].append(column)
+    return groups
 
 
 def _total(columns: Sequence[_Column]) -> float:
@@ -110,25 +124,33 @@ def _words(header: str, texts: list[str], most: float) -> _Column:
         _escaped(text) if _width(text) <= most else rf"\parbox[t]{{{most}pt}}{{\raggedright {_wrapping(text)}\strut}}"
         for text in texts
     )
-    return _Column("l", header, cells, min(max(map(_width, texts)), most), [len(_lines(t, most)) for t in texts])
+    width, heights = min(max(map(_width, texts)), most), [len(_lines(text, most)) for text in texts]
+    return _Column(span=1, header=header, cells=cells, under=[""] * len(cells), width=width, heights=heights)
 
 
-def _numbers(header: str, cells: list[Cell]) -> _Column:
+def _numbers(header: str, cells: list[Cell], stacked: bool) -> _Column:
     """Two columns, so that the digits line up whatever follows them."""
+    small = [rf"{{\fontsize{{{_SMALL_SIZE}}}{{10}}\selectfont {_signed(c.detail)}}}" * bool(c.detail) for c in cells]
+    details = [_width(cell.detail.replace("-", "+"), _SMALL_SIZE) + 2 * bool(cell.detail) for cell in cells]
+    numbers = max(_width(cell.text.replace("-", "+")) * (1.1 if cell.best else 1) for cell in cells)
+    numbers += max(_width(cell.mark) + detail * (not stacked) for cell, detail in zip(cells, details, strict=True))
+    lines = _lines(header, max(numbers, *details, _HEADER_WIDTH))
+    width = max(numbers, *details, *map(_width, lines))
+    # TeX puts all the excess of a wider heading or interval after the numbers, so half of it is put before them.
+    indent = rf"\hspace{{{(width - numbers) / 2:.0f}pt}}" * (width - numbers > 6)
     texts = []
-    for cell in cells:
+    for cell, detail in zip(cells, small, strict=True):
         value = rf"\textbf{{{_signed(cell.text)}}}" if cell.best else _signed(cell.text)
-        detail = rf"\,{{\fontsize{{{_SMALL_SIZE}}}{{10}}\selectfont {_signed(cell.detail)}}}" * bool(cell.detail)
-        texts.append(f"{value} & {_escaped(cell.mark)}{detail}")
-    values = max(_width(cell.text.replace("-", "+")) * (1.1 if cell.best else 1) for cell in cells)
-    after = max(_width(c.mark) + _width(c.detail.replace("-", "+"), _SMALL_SIZE) + 1.5 * bool(c.detail) for c in cells)
-    lines = _lines(header, max(values + after, _HEADER_WIDTH))
-    heights = [len(lines), *[1] * len(cells)]
-    stacked = _escaped(lines[0]) if len(lines) == 1 else r"\shortstack{" + r"\\ ".join(map(_escaped, lines)) + "}"
-    # TeX puts all of a wider heading's excess after the numbers, so half of it is put before them.
-    excess = max(0, max(map(_width, lines)) - values - after)
-    texts = [rf"\hspace{{{excess / 2:.0f}pt}}{text}" for text in texts] if excess > 6 else texts
-    return _Column("r@{}l", rf"\multicolumn{{2}}{{c}}{{{stacked}}}", texts, values + after + excess, heights)
+        texts.append(f"{indent}{value} & {_escaped(cell.mark)}" + rf"\,{detail}" * bool(detail and not stacked))
+    header = _escaped(lines[0]) if len(lines) == 1 else r"\shortstack{" + r"\\ ".join(map(_escaped, lines)) + "}"
+    return _Column(
+        span=2,
+        header=rf"\multicolumn{{2}}{{c}}{{{header}}}",
+        cells=texts,
+        under=[detail * stacked for detail in small],
+        width=width,
+        heights=[len(lines), *[1] * len(cells)],
+    )
 
 
 def _plain(text: str) -> str:

@@ -59,7 +59,7 @@ def measure_name(measure: Measure, analyses: Sequence[Analysis]) -> str:
 def role_name(role: str, analyses: Sequence[Analysis]) -> str:
     if role == "reference":
         return listed(analysis.against[role][0].cell.press for analysis in analyses if role in analysis.against)
-    return "no_press" if role == "baseline" else "no demotion"
+    return "no_press" if role == "baseline" else "its twin without demotion"
 
 
 def metrics(analyses: Sequence[Analysis], most_tasks: int = 100) -> str:
@@ -79,7 +79,9 @@ def safe_meaning(verdicts: Sequence[Verdict]) -> str:
 
 
 def safe_amount(verdict: Verdict) -> str:
-    return "none" if verdict.safe is None else amount_name(verdict.safe.amount) or "safe"
+    if verdict.safe is None:
+        return "none yet" if verdict.more_rows else "none"
+    return amount_name(verdict.safe.amount) or "safe"
 
 
 def safe_limit(verdict: Verdict) -> str:
