@@ -1,6 +1,6 @@
 """What a grid has left to do, and what that will take. Loads no weights and writes nothing."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -109,7 +109,7 @@ def _seconds(store: Store, model: ModelSettings, work: dict[str, int], n_answers
     def machine(settings: dict) -> tuple:
         return settings.get("revision"), settings.get("dtype"), settings.get("device", "").partition(":")[0]
 
-    seconds, tokens, n_results = Counter[str](), Counter[str](), 0
+    seconds, tokens, n_results = defaultdict[str, float](float), defaultdict[str, float](float), 0
     timed = [run for run in store.runs() if machine(run.cell.config["model"]) == machine(model.model_dump())]
     for run in timed[-TIMED_RUNS:]:
         rows = list({row.answer_key: row for row in run.rows}.values())

@@ -43,7 +43,7 @@ class Cell:
             raise type(error)(f"press={settings.press_name}: {error}") from None
         changes: dict[str, Any] = {"prefill_chunk": press.prefill_chunk}
         if not (press.adjusters and settings.press.structure_demotion):
-            off = dict(PressSettings())
+            off = dict(PressSettings.model_construct())
             changes["press"] = settings.press.model_copy(update=off)
         if not press.uses_ratio:
             changes |= {"ratio": 0.0 if press == Press() else None, "budget": None}

@@ -25,7 +25,8 @@ def test_an_experiment_is_one_grid_on_one_prefill(job, no_mlflow):
         "# @package _global_\ngrid: {products: [{press: spy, ratio: '0.25,0.5'}, {press: spy, budget: 8}]}"
     )
     del job.settings["press"], job.settings["ratio"]
-    assert list(job.run("experiment=mixed")["name"]) == ["spy ratio=0.25", "spy ratio=0.5", "spy budget=8"]
+    names = job.run("experiment=mixed")["name"]
+    assert [name.partition(" code=")[0] for name in names] == ["spy ratio=0.25", "spy ratio=0.5", "spy budget=8"]
     assert sorted(row for _, row in job.seen()) == list(range(6))
 
 

@@ -24,7 +24,7 @@ def delete(store: Store, runs: Sequence[Run]) -> int:
             connection.executemany(
                 "DELETE FROM failures WHERE cell = ? AND row = ?", [pair for pair in failed if pair[1] not in scores]
             )
-        sources = [(cell.source,) for run in runs if (cell := run.cell).source]
+        sources = [(run.cell.source,) for run in runs]
         connection.executemany(
             "DELETE FROM sources WHERE key = ? AND NOT EXISTS (SELECT 1 FROM runs WHERE instr(cell, sources.key))",
             sources,
