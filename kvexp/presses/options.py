@@ -47,7 +47,7 @@ def hand_out(options: Mapping[str, Any], drafts: list[Draft]) -> None:
         if other is not None and value != first.defaults[name]:
             raise KvexpError(
                 f"press.{name}={value} could be meant for {first.cls.__name__} or for {other.cls.__name__}. Give one "
-                f"of them its own value, as in 'press.{other.key}={{name:{other.cls.__name__},{name}:<value>}}'"
+                f"of them its own value, as in '++press.{other.key}={{name:{other.cls.__name__},{name}:<value>}}'"
             )
         for draft in alike:
             draft.options[name] = value

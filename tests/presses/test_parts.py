@@ -103,7 +103,7 @@ def test_a_presets_default_does_not_reach_a_part_that_is_added():
     ],
 )
 def test_an_option_that_two_parts_have_must_be_addressed(spec):
-    with pytest.raises(KvexpError, match=r"could be meant for \w+ or for \w+\. .* 'press\.\w+=\{name:"):
+    with pytest.raises(KvexpError, match=r"could be meant for \w+ or for \w+\. .* '\+\+press\.\w+=\{name:"):
         built(spec)
 
 

@@ -89,9 +89,12 @@ class KvpressScorer(Scorer):
 def _arguments(layer: Layer, attentions: Tensor | None) -> tuple:
     decoder, dtype = layer.model.decoder, layer.keys.dtype
     module = copy.copy(layer.model.attention_module(layer.number))
-    vars(module)["rotary_emb"] = decoder.rotary_emb  # as kvpress sets it, but not on the model's own module
+    vars(module)["rotary_emb"] = getattr(decoder, "rotary_emb", None)  # as kvpress sets it, but on a copy
     positions = (layer.positions if layer.query_positions is None else layer.query_positions)[:1]
-    angles = (positions[..., None] * layer.rope.frequencies.to(positions.device)).repeat(1, 1, 2)
+    frequencies = layer.rope.frequencies
+    if not len(frequencies):  # a layer without RoPE turns by no angle
+        frequencies = torch.zeros(layer.keys.shape[2] // 2)
+    angles = (positions[..., None] * frequencies.to(positions.device)).repeat(1, 1, 2)
     hidden = None if layer.hidden is None else layer.hidden[None]
     kwargs = {
         "hidden_states": hidden,
