@@ -47,8 +47,8 @@ class PressSettings(_Checked):
 
 
 class SamplingSettings(_Checked):
-    temperature: Number = Field(0.0, ge=0)  # 0 is greedy
-    top_p: Number = Field(1.0, gt=0, le=1)
+    temperature: Number = Field(default=0.0, ge=0)  # 0 is greedy
+    top_p: Number = Field(default=1.0, gt=0, le=1)
     top_k: Count | None = None
 
 

@@ -38,7 +38,7 @@ from tests.support.runs import text
         ("dataset.path=missing.jsonl", "dataset.path=missing.jsonl: no such file"),
         ("dataset.columns.context=passage", "passage"),
         ("model.name=./missing", "./missing is not a folder"),
-        ("model.name=.", "cannot load the configuration of model ."),
+        ("model.name=.", "model . has no config.json"),
         ("model.device=cuda:99", "model.device=cuda:99"),
         ("output_dir=a,b", "output_dir must be the same"),
         ("output_dir=rows.jsonl", "Cannot write to"),

@@ -100,8 +100,8 @@ def test_repeating_reads_no_result_and_writes_no_file(store, monkeypatch):
     elsewhere = [replace(cell, config=cell.config | {"batch_size": 8}) for cell in (BASELINE, PLAIN)]
     grid_id = fill(store, elsewhere, ROWS)
     before = files()
-    monkeypatch.delattr(Store, "results")
-    monkeypatch.delattr(Store, "scores")
+    monkeypatch.setattr(Store, "results", None)
+    monkeypatch.setattr(Store, "column", None)
     second = publish(store, grid_id)
     assert second.problem is None
     assert second.table.equals(first.table)

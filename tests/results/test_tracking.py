@@ -1,6 +1,9 @@
 """What MLflow holds across grids, and the second process that logs it."""
 
 import math
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +14,7 @@ from kvexp.results.mlflow import companion
 from kvexp.results.mlflow.tracking import forget
 from kvexp.results.publish import publish
 from tests.results.stand_ins import fill, logged_runs, make_cell, make_result, make_rows
+from tests.runner.commands import survivors
 
 ROWS = make_rows(["needle", "words"], 3)
 CELLS = [make_cell(ratio=ratio) for ratio in (0.25, 0.5, 0.75)]
@@ -79,3 +83,20 @@ def test_the_companion_logs_or_is_stood_in_for(store, monkeypatch, dies):
     _, runs = logged_runs(store.output_dir)
     assert published.problem is None and not process.is_running()
     assert [(run.info.status, linked_report(store, run)) for run in runs] == [("FINISHED", published.grid_id)] * 2
+
+
+def test_the_companion_ends_with_a_killed_command(tmp_path):
+    script = """
+import os, pathlib
+from kvexp.results.mlflow import companion
+os.cpu_count = lambda: 2
+with companion.started(pathlib.Path("unused")):
+    input("started\\n")
+"""
+    environment = os.environ | {"OMP_NUM_THREADS": "2", "PYTHONPATH": str(Path(__file__).parents[2])}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, env=environment, **pipes) as command:
+        command.stdout.readline()
+        [child] = psutil.Process(command.pid).children()
+        command.kill()
+    assert not survivors([child]) and not list(tmp_path.iterdir())

@@ -132,10 +132,10 @@ def _runs(client: "MlflowClient", experiment: "Experiment", analyses: Sequence[A
     for analysis in analyses:
         # One search a run: the cost then follows the grid, not all that the experiment has gathered.
         found = client.search_runs([experiment.experiment_id], f"tags.`{RUN_TAG}` = '{analysis.run.id}'", max_results=1)
-        if not found:
-            tags = {RUN_TAG: analysis.run.id, "mlflow.runColor": run_colour(count)}
-            found, count = [client.create_run(experiment.experiment_id, run_name=analysis.name, tags=tags)], count + 1
-        runs.append(LoggedRun(client, found[0], analysis))
+        tags = {RUN_TAG: analysis.run.id, "mlflow.runColor": run_colour(count)}
+        run = found[0] if found else client.create_run(experiment.experiment_id, run_name=analysis.name, tags=tags)
+        runs.append(LoggedRun(client, run, analysis))
+        count += not found
     if str(count) != experiment.tags.get(_COUNT_TAG):
         client.set_experiment_tag(experiment.experiment_id, _COUNT_TAG, str(count))
     return runs
