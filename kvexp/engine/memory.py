@@ -1,4 +1,4 @@
-"""How much memory a model's caches take, and how much its devices can still hold."""
+"""How much a model's devices can still hold."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,7 +7,6 @@ from pathlib import Path
 import psutil
 import torch
 
-from kvexp.models.architecture import Architecture
 from kvexp.models.model import Model
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -21,19 +20,12 @@ _REFUSALS = ("allocate memory", "out of memory", "bad_alloc")
 _ONEDNN_REFUSAL = "could not create a primitive"  # with "descriptor" after it, it refuses a shape instead
 
 
-def layer_bytes(architecture: Architecture, n_tokens: int, itemsize: int) -> list[int]:
-    """Of each layer's uncompressed cache. A sliding layer holds only what the next token can see."""
-    pair = 2 * architecture.heads * architecture.head_dim * itemsize
-    return [pair * (n_tokens if window is None else min(n_tokens, window - 1)) for window in architecture.windows]
-
-
 def room_for_cache(model: Model) -> int:
     """The largest cache that fits, given that each device holds that of its own layers."""
-    sizes = layer_bytes(model.architecture, model.architecture.max_tokens, 1)
-    by_device: Counter[torch.device] = Counter()
-    for layer, size in zip(model.decoder.layers, sizes, strict=True):
-        by_device[next(layer.parameters()).device] += size
-    return min(free_bytes(device) * sum(sizes) // size for device, size in by_device.items() if size)
+    architecture, sizes = model.architecture, Counter[torch.device]()
+    for number, device in model.devices.items():
+        sizes[device] += architecture.layers[number].cache_bytes(architecture.max_tokens, 1)
+    return min(free_bytes(device) * sizes.total() // size for device, size in sizes.items() if size)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -177,6 +177,11 @@ class CompressedDocument(CachedDocument):
             return f"{self._label}, compressed with each question"
         floors = "".join(f", floor {name}: {count}" for name, count in self.floors.items())
         kept = f"{1 - self.ratio:.1%} of the pairs of {len(self._made.tokens)} tokens"
+        architecture, n_tokens = self._reading.model.architecture, len(self._made.tokens)
+        covered = architecture.cache_bytes(n_tokens, 2, architecture.compressible) / architecture.cache_bytes(
+            n_tokens, 2
+        )
+        kept += f" (in the layers that hold {covered:.0%} of the cache)" if covered < 1 else ""
         return f"{self._label} keeps {kept}, in {self.nbytes / 2**20:.1f} MiB{floors}"
 
     @property
@@ -202,7 +207,7 @@ class Chat:
             raise KvexpError(f"{fixed[0]} is not a keyword of a chat, which has one history; ask the document instead")
         question = checked_text(question, "a turn of a chat")
         answer = self.document.ask(question, max_new_tokens, answer_prefix, history=self.history, **keys)
-        self.history.append((question, answer))
+        self.history.append((question, (answer_prefix if answer.reasoning is None else "") + answer))
         return answer
 
 

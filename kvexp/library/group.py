@@ -54,6 +54,13 @@ class PrefixGroup:
         lacking = (p for request in self.prompts for p in request.policies if p not in self._held(request))
         return list(dict.fromkeys(lacking))
 
+    @property
+    def prefill_bytes(self) -> int:
+        """The cache that its prefill holds, and a compacted copy of that."""
+        n, chunks = self.n_tokens, {policy: policy.press.prefill_chunk for policy in self.unmade}
+        longest = max(min(n, policy.budget(n).kept(n) + chunk) if chunk else n for policy, chunk in chunks.items())
+        return 2 * self.model.architecture.cache_bytes(longest, self.model.dtype.itemsize)
+
     def partials(self) -> dict[GenerationRequest, tuple[int, ...]]:
         """Each unfinished request's answer so far."""
         partials = {request: self._resumed.get(request, request.partial) for request in self.prompts}
@@ -83,11 +90,10 @@ class PrefixGroup:
         n_copies = 1 + any(request.fidelity or request.keeps_caches for request in self.prompts)  # with the batch's
         n_sharing = Counter(request.policy for request in self.prompts)
         failures, sequences = [], dict[tuple, Sequence]()
-        for request, prompt in list(self.prompts.items()):
+        for request, prompt in self.prompts.items():
             caches: dict[Policy, Any] = {policy: made.get(policy) for policy in request.policies} | self._held(request)
             if reason := next((cache for cache in caches.values() if isinstance(cache, str)), None):
                 failures.append(Failure(request, reason))
-                del self.prompts[request]
                 continue
             self.cache_bytes |= {id(cache.shared): n_copies * cache.shared.nbytes for cache in caches.values()}
             own, share = caches[request.policy], (request.policy in made) / n_sharing[request.policy]
@@ -106,6 +112,7 @@ class PrefixGroup:
                 fed.setdefault((running.prompt.question, running.prompt.reference), []).append(running)
         for (_, reference), some in fed.items():
             bundles += self._follow(some, list(reference), most_followers)
+        self.prompts = {request: self.prompts[request] for request in self._running}
         return bundles, failures
 
     def finish(self, sequence: Sequence, most_followers: int) -> tuple[list[Bundle], list[Completion | Failure]]:

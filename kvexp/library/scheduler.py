@@ -36,12 +36,12 @@ class Scheduler:
         self._waiting: deque[PrefixGroup] = deque()  # not prefilled yet
         self._ready: deque[Bundle] = deque()  # not in the batch yet
         self._groups: dict[Sequence, PrefixGroup] = {}  # of the sequences that are ready or live
-        self._refused: Outputs = []
+        self._finished: Outputs = []  # not handed out yet
         self._steps_to_refill = 0
 
     @property
     def has_waiting(self) -> bool:
-        return bool(self._waiting or self._refused)
+        return bool(self._waiting or self._finished)
 
     @property
     def is_idle(self) -> bool:
@@ -58,7 +58,7 @@ class Scheduler:
                 try:
                     prompt = prompts[asked] = self.prompter.build(request.row, request.style)
                 except KvexpError as error:
-                    self._refused.append(Failure(request, str(error)))
+                    self._finished.append(Failure(request, str(error)))
                     continue
                 model = self.model.for_length(prompt.length)
                 prefix = prompt.context.tokens, prompt.n_prefix, prompt.n_question, prompt.suffix, model
@@ -82,9 +82,12 @@ class Scheduler:
     @torch.no_grad()
     def step(self) -> Outputs:
         """One prefill, one admission, or one token for each live sequence. Returns the requests that it finished."""
-        if self._refused:
-            refused, self._refused = self._refused, []
-            return refused
+        if not self._finished:
+            self._advance()
+        finished, self._finished = self._finished, []
+        return finished
+
+    def _advance(self) -> None:
         refilling = self._is_time_to_refill()
         prefilling = refilling and bool(self._waiting) and self._has_room_for(self._waiting[0])
         entering = self._take_ready() if refilling and not prefilling else []
@@ -95,9 +98,8 @@ class Scheduler:
             if not is_out_of_memory(error):
                 raise
         # Only now has the traceback let go of its tensors.
-        failures = self._recover_prefill() if prefilling else self._recover_batch(n_sequences)
+        self._finished += self._recover_prefill() if prefilling else self._recover_batch(n_sequences)
         gc.collect()
-        return failures
 
     def _is_time_to_refill(self) -> bool:
         live = self._decoder.live
@@ -117,11 +119,11 @@ class Scheduler:
             return True
         if group.alone or group.model is not self._decoder.model:
             return False
-        whole = group.model.architecture.cache_bytes(group.n_tokens, group.model.dtype.itemsize)
-        needed = 2 * whole  # the context's cache, and a compacted copy of it
-        return not group.unmade or self.capacity.load(len(self._groups) + 1, self._reserved(self._groups) + needed) <= 1
+        if not group.unmade:
+            return True
+        return self.capacity.load(len(self._groups) + 1, self._reserved(self._groups) + group.prefill_bytes) <= 1
 
-    def _prefill(self) -> Outputs:
+    def _prefill(self) -> None:
         group = self._waiting[0]
         bundles, failures = group.start(self._most_followers)
         self._waiting.popleft()
@@ -129,7 +131,7 @@ class Scheduler:
             self._decoder = Decoder(group.model)
         self._groups |= dict.fromkeys(chain(*bundles), group)
         self._ready.extend(bundles)
-        return [*failures]
+        self._finished += failures
 
     @property
     def _most_followers(self) -> int:
@@ -146,21 +148,19 @@ class Scheduler:
             entering += self._ready.popleft()
         return entering
 
-    def _decode(self, entering: list[Sequence]) -> Outputs:
+    def _decode(self, entering: list[Sequence]) -> None:
         decoder = self._decoder
         if len(decoder.live) > 1 and decoder.nbytes > self.capacity.most_held:
             raise MemoryError  # answers have outgrown their reservations
         ended = decoder.admit(entering) if entering else decoder.step()
         self._steps_to_refill = REFILL_STEPS if entering else (self._steps_to_refill - 1) % REFILL_STEPS
         self.capacity.note_ended(len(ended))
-        outputs: Outputs = []
         for sequence in ended:
+            bundles, finished = self._groups[sequence].finish(sequence, self._most_followers)
             group = self._groups.pop(sequence)
-            bundles, finished = group.finish(sequence, self._most_followers)
             self._groups |= dict.fromkeys(chain(*bundles), group)
             self._ready.extendleft(bundles)
-            outputs += finished
-        return outputs
+            self._finished += finished
 
     def _recover_prefill(self) -> Outputs:
         group = self._waiting.popleft()
@@ -173,7 +173,8 @@ class Scheduler:
 
     def _recover_batch(self, n_sequences: int) -> Outputs:
         """Drops the batch with its caches. Each answer goes on from where it was, after a new prefill."""
-        groups, was_least = list(dict.fromkeys(self._groups.values())), self.capacity.most_sequences == 1
+        groups = [group for group in dict.fromkeys(self._groups.values()) if group.prompts]
+        was_least = self.capacity.most_sequences == 1
         self._decoder, self._groups = Decoder(self.model), {}
         self._ready.clear()
         if len(groups) == 1 and (n_sequences <= 1 or was_least):

@@ -4,12 +4,13 @@ import base64
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import takewhile
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from kvexp.config import Settings
+from kvexp.data.rows import Row
 from kvexp.engine.check import load_checked
 from kvexp.library.compression import CompressedCache
 from kvexp.library.generation import Completion, Failure, GenerationRequest
@@ -42,7 +43,7 @@ class _Turn(NamedTuple):
     """Under `history=model`, a task's earlier turns are asked first. Tasks that ask the same share the answer."""
 
     task: Task
-    replies: tuple[str, ...]
+    replies: dict[int, str]  # the model's own, by turn
     is_last: bool
     maps: dict[tuple, ContextMap]  # of its job's contexts
 
@@ -61,7 +62,7 @@ class Worker:
         while True:
             if not self.scheduler.has_waiting and (job := next(jobs, None)):
                 maps: dict[tuple, ContextMap] = {}
-                self.scheduler.add([self._request(task, task.replies, {}, maps) for task in job])
+                self.scheduler.add([self._request(task, dict(enumerate(task.replies)), {}, maps) for task in job])
             if self.scheduler.is_idle:
                 return
             outcomes = self._step()
@@ -73,19 +74,13 @@ class Worker:
     def _request(
         self,
         task: Task,
-        replies: tuple[str, ...],
+        replies: dict[int, str],
         caches: Mapping[Policy, CompressedCache],
         maps: dict[tuple, ContextMap],
     ) -> GenerationRequest:
-        cell, row = self.cells[task.cell_key], task.row
-        settings, is_last = cell.settings, True
-        if row.history:
-            questions, references = zip(*row.history, strict=True)
-            if settings.history == "reference":  # the model answers a turn that has none
-                replies += tuple(takewhile(bool, references[len(replies) :]))
-            row = replace(row, history=tuple(zip(questions, replies, strict=False)))
-            if not (is_last := len(replies) >= len(questions)):
-                row = replace(row, question=questions[len(replies)], turn=len(replies), metric="none")  # never fed
+        cell = self.cells[task.cell_key]
+        settings, row = cell.settings, _next_turn(task.row, cell.settings, replies)
+        is_last = len(row.history) == len(task.row.history)
         request = GenerationRequest(
             row=row,
             style=cell.style,
@@ -112,7 +107,8 @@ class Worker:
             elif is_last:
                 outcomes.append(Outcome(task.cell_key, row.key, self._result(task, output, maps), sample=task.sample))
             else:
-                following.append(self._request(task, (*replies, str(output.answer)), output.caches, maps))
+                replies = replies | {len(output.request.row.history): str(output.answer)}
+                following.append(self._request(task, replies, output.caches, maps))
         self.scheduler.add(following)
         return outcomes
 
@@ -151,3 +147,16 @@ class Worker:
             view=context.view(footprint) if task.view else None,
             made_with=made_with(footprint.model.device),
         )
+
+
+def _next_turn(row: Row, settings: Settings, replies: Mapping[int, str]) -> Row:
+    """The row with its history filled in, or else the first earlier turn that the model has yet to answer."""
+    history: list[tuple[str, str]] = []
+    for turn, (question, reference) in enumerate(row.history):
+        if reference and settings.history == "reference":
+            history.append((question, reference))
+        elif turn in replies:
+            history.append((question, ("" if settings.thinking else row.answer_prefix) + replies[turn]))
+        else:
+            return replace(row, question=question, history=tuple(history), turn=turn, metric="none")  # never fed
+    return row if tuple(history) == row.history else replace(row, history=tuple(history))

@@ -2,7 +2,6 @@
 
 import gc
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -85,6 +84,12 @@ def test_a_decoding_press_reserves_its_budget_and_not_its_answers(endless, batch
         assert (max(batches) > 4) == fits
 
 
+def test_contexts_that_fit_only_in_chunks_share_a_batch(endless, batches, monkeypatch):
+    monkeypatch.setattr(capacity, "room_for_cache", lambda model: 700 * TOKEN)
+    endless.grid(["knorm budget=20 prefill_chunk=100"], [make_row(text(400, n), max_new_tokens=2) for n in range(3)])
+    assert batches == [3]
+
+
 def test_answers_that_outgrow_their_reservation_go_on_in_a_smaller_batch(endless, batches, monkeypatch):
     rows = [make_row(text(20, n), max_new_tokens=100) for n in range(6)]
     [expected] = endless.grid(["knorm"], rows)
@@ -138,12 +143,9 @@ def test_a_cgroups_limit_counts(tmp_path, monkeypatch, own, files):
 
 
 def test_the_fullest_gpu_decides(tiny, monkeypatch):
-    def layer(device):
-        return SimpleNamespace(parameters=lambda: iter([SimpleNamespace(device=device)]))
-
-    decoder = SimpleNamespace(layers=[layer("cuda:0"), layer("cuda:1"), layer("cuda:1")])
+    monkeypatch.setattr(tiny.model, "devices", {0: "cuda:0", 1: "cuda:1", 2: "cuda:1"})
     monkeypatch.setattr(memory, "free_bytes", {"cuda:0": 1000, "cuda:1": 600}.get)
-    assert memory.room_for_cache(SimpleNamespace(architecture=tiny.model.architecture, decoder=decoder)) == 900
+    assert memory.room_for_cache(tiny.model) == 900
 
 
 def test_refusals_of_memory_are_recognised():

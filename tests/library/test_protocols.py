@@ -78,17 +78,25 @@ def test_a_grids_turns_share_one_prefill(tiny, naive, tokenizer, passes, history
         assert_first_logprobs(result.first_token_logprobs, naive.logits(tokens))
 
 
-def test_a_last_turn_is_the_same_alone_and_with_stored_replies(tiny, passes):
-    spec = f"snapkv press.window_size=4 history=model fidelity=true {SAMPLED}"
-    [results], cell = tiny.grid([spec], turns()), tiny.cell(spec)
+@pytest.mark.parametrize("history", ["model", "reference"])
+def test_a_last_turn_is_the_same_alone_and_with_stored_replies(tiny, passes, history):
+    spec, rows = f"snapkv press.window_size=4 history={history} fidelity=true {SAMPLED}", turns(("Nobody.", "", ""))
+    [results], cell = tiny.grid([spec], rows), tiny.cell(spec)
     n_passes = []
     for replies in ((), tuple(result.prediction for result in results[:2])):
         passes.clear()
-        [[outcome]] = tiny.worker([cell]).run(iter([[Task(cell.key, turns()[2], replies=replies)]]))
+        [[outcome]] = tiny.worker([cell]).run(iter([[Task(cell.key, rows[2], replies=replies)]]))
         assert outcome.result.prediction == results[2].prediction
         assert outcome.result.kl == pytest.approx(results[2].kl, abs=1e-4)
         n_passes.append(len(passes))
     assert n_passes[1] < n_passes[0]
+
+
+def test_a_chat_is_the_grids_conversation_with_the_answer_prefix_in_its_history(tiny, model):
+    [results] = tiny.grid(["knorm history=model"], turns(answer_prefix="Well,"))
+    chat = model.compress(TEXT, "knorm").chat()
+    assert [chat.ask(question, 6, "Well,") for question in QUESTIONS] == [result.prediction for result in results]
+    assert chat.history[0] == ("Who?", "Well," + results[0].prediction)
 
 
 def test_perplexity_equals_the_stock_models_and_takes_one_pass(tiny, model, naive, tokenizer, passes):
