@@ -68,7 +68,9 @@ def compress_in_chunks(
         guards.check_finite(context.stack([(pairs.unsound() & pairs.keep).any() for pairs in layers]), numbers)
     assert cache is not None
     model.synchronize()
-    prefilled = Prefilled.of(replace(context, cache=cache), reader.tables, time.perf_counter() - began)
+    survivors = tuple(_holding(layer, cache.layers[layer.number]) for layer in context.layers)
+    context = replace(context, cache=cache, layers=survivors)
+    prefilled = Prefilled.of(context, reader.tables, time.perf_counter() - began)
     protected = scorer.protection(n_tokens, prompt.n_question, Counter()).to(model.device)
     last = replace(scores, raw=reader.tables[scorer], protected=protected, factors=reader.factors)
     compression = Compression(
@@ -112,9 +114,7 @@ class _Reader:
             for heads in [slice(0, len(counts))] if even else [slice(head, head + 1) for head in range(len(counts))]:
                 some = pairs.map(lambda x: x[heads, : counts[heads.start]])  # noqa: B023 (called at once)
                 asking = {"queries": chunk.queries[heads], "query_positions": chunk.positions[heads]}
-                layer = replace(
-                    chunk, keys=some.keys, values=some.values, positions=some.positions, heads=heads, **asking
-                )
+                layer = replace(_holding(chunk, some), heads=heads, **asking)
                 table[row, heads].scatter_(1, some.origins.to(table.device), _checked(scorer, layer).to(table.device))
 
     def scores(self, n_read: int) -> Scores:
@@ -142,6 +142,10 @@ class _Reader:
         candidates, self.candidates = self.candidates, []
         both = zip(candidates, keep, strict=True)
         return [pairs.masked(mask[:, : pairs.keep.shape[1]]).compacted() for pairs, mask in both]
+
+
+def _holding(layer: Layer, pairs: Pairs) -> Layer:
+    return replace(layer, keys=pairs.keys, values=pairs.values, positions=pairs.positions)
 
 
 def _checked(scorer: Scorer, layer: Layer) -> Tensor:

@@ -8,6 +8,7 @@ from kvexp.errors import MeaninglessCell
 from kvexp.presses import Budget, chunked
 from kvexp.presses.catalog import bind_press, build_press
 from kvexp.presses.scoring import score_context
+from tests.support.families import FAMILIES
 from tests.support.models import save_model
 from tests.support.naive import Naive
 from tests.support.prompts import context_tokens
@@ -36,7 +37,9 @@ def dense_logits(lab, folder, spec, chunk, monkeypatch):
             for head in range(2):
                 kept = set(pairs.origins[head][pairs.keep[head]].tolist())
                 mask[head, stop:, sorted(set(range(stop)) - kept)] = True
-    return result, Naive(folder).logits(tokens, hidden)[-1].log_softmax(-1)
+    naive = Naive(folder)
+    hidden |= {reader: hidden[source] for reader, source in naive.sources.items() if source in hidden}
+    return result, naive.logits(tokens, hidden)[-1].log_softmax(-1)
 
 
 @pytest.mark.parametrize(
@@ -56,10 +59,11 @@ def test_several_chunks_equal_a_dense_pass_with_masks(tiny, tiny_folder, monkeyp
     assert result.peak_cache_bytes == result.cache_bytes + 16 * 3 * 2 * 2 * 8 * 4 < plain.peak_cache_bytes
 
 
-def test_sliding_layers_keep_their_window_between_chunks(tmp_path, monkeypatch):
-    kinds = ["sliding_attention", "full_attention", "sliding_attention"]
-    lab = Lab(save_model(tmp_path, "gemma3_text", layer_types=kinds, sliding_window=24))
-    result, expected = dense_logits(lab, tmp_path, "knorm ratio=0.7", 16, monkeypatch)
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma4, shared layers", "qwen3_next"])
+def test_windows_sinks_shared_pairs_and_recurrent_state_carry_over(tmp_path, monkeypatch, family):
+    model_type, changes = FAMILIES[family]
+    lab = Lab(save_model(tmp_path, model_type, **changes))
+    result, expected = dense_logits(lab, tmp_path, "tova ratio=0.7 press.allocator=AdaKV", 10, monkeypatch)
     for token, logprob in result.first_token_logprobs.items():
         assert logprob == pytest.approx(float(expected[token]), abs=1e-3)
 

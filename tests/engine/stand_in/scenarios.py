@@ -50,6 +50,7 @@ def specs(needs):
         "decoding_knorm press.protect_prompt=true press.structure_demotion=0.1 " + CUT,
         "kvzip press.chunk_size=30 press.structure_demotion=0.1 fidelity=true",
         "knorm ratio=1",
+        "adakv_snapkv press.window_size=4 press.structure_demotion=0.1 prefill_chunk=30",
         "snapkv sampling.temperature=0.6 sampling.top_p=0.9",
     ]
 
