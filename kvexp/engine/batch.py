@@ -20,7 +20,7 @@ class CacheGroup:
 
     def __init__(self, layer: LayerSpec, numbers: list[int], like: SharedCache) -> None:
         keys = {number: like.layers[number].keys for number in numbers}
-        self.layer, self.prefixes = layer, Prefixes(numbers)
+        self.layer, self.prefixes = layer, Prefixes(numbers, keys[numbers[0]].is_cpu)
         self.tails = Tails({n: x.device for n, x in keys.items()}, layer.heads, layer.head_dim, keys[numbers[0]].dtype)
         self.plan: Plan | None = None  # of the last pass; whatever moves a page drops it
 

@@ -26,7 +26,7 @@ class Decoder:
     def __init__(self, model: Model) -> None:
         self.model, self.batch = model, Batch(model)
         # A recurrent state cannot forget a wrong guess.
-        self.drafter = None if model.architecture.recurrent else Drafter(model.device.type)
+        self.drafter = None if model.architecture.recurrent else Drafter(model)
         self.live: list[Sequence] = []
 
     @property

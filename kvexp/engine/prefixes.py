@@ -1,5 +1,6 @@
 """The caches that a batch's sequences start from, each held once however many read it."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,9 @@ from kvexp.engine.pages import Choice, Pages, pack
 from kvexp.engine.sequence import Sequence
 
 READING_COST = 4  # fetching a pair takes about as long as this many readers' arithmetic on it
-REPACK_BELOW = 2 / 3  # of the work that the pools were packed for
+REPACK_BELOW = 0.85  # of the work that the pools were packed for
+# A cache joins a pool if it has more than this share of its readers. On a CPU a call is cheap, and idle rows are not.
+CPU_POOL_SHARE, GPU_POOL_SHARE = 0.75, 0.25
 
 
 @dataclass(eq=False)
@@ -35,10 +38,10 @@ class Reader(NamedTuple):
 
 
 class Prefixes:
-    def __init__(self, numbers: list[int]) -> None:
+    def __init__(self, numbers: list[int], on_cpu: bool) -> None:
         self.numbers = numbers  # of the layers
         self.readers: dict[Sequence, Reader] = {}
-        self._packed_work = 0.0
+        self._packed_work, self._pool_share = 0.0, CPU_POOL_SHARE if on_cpu else GPU_POOL_SHARE
 
     @property
     def nbytes(self) -> int:
@@ -64,9 +67,12 @@ class Prefixes:
 
     def repack(self) -> None:
         """Layer by layer, so that the old pages and the new are never both whole."""
-        classes: dict[int, dict[Pool, dict[int, list[Sequence]]]] = defaultdict(lambda: defaultdict(dict))
-        for (pool, cache), sequences in sorted(self._by_cache().items(), key=lambda item: item[0][1]):
-            classes[((len(sequences) - 1).bit_length() + 1) // 2][pool][cache] = sequences  # 1, to 4, to 16, ...
+        classes: dict[float, dict[Pool, dict[int, list[Sequence]]]] = defaultdict(lambda: defaultdict(dict))
+        by_cache, widths, width = self._by_cache(), {}, math.inf
+        for count in sorted(map(len, by_cache.values()), reverse=True):
+            widths[count] = width = width if count > self._pool_share * width else count
+        for (pool, cache), sequences in sorted(by_cache.items(), key=lambda item: item[0][1]):
+            classes[widths[len(sequences)]][pool][cache] = sequences
         plans = {Pool({}): self._plan(sources) for sources in classes.values()}
         for number in self.numbers:
             old = {pool: pool.layers.pop(number) for pool in {source for plan in plans.values() for source in plan}}
