@@ -3,6 +3,7 @@ defaults:
   - model: smollm2_135m
   - demotion: none  # gives every press the keys structure_demotion and structure_min_repeats
   - press: kvzip
+  - quant: none
   - dataset: synthetic
   - sampling: greedy
   - executor: local

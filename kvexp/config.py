@@ -46,6 +46,27 @@ class PressSettings(_Checked):
     structure_min_repeats: Count = 4
 
 
+class QuantSettings(_Checked):
+    """The other keys are the quantiser's options."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str = Field("none", min_length=1)
+    quantiser: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_named(cls, given: Any) -> Any:
+        """`none` is the name of no quantiser, and of nothing else."""
+        if not isinstance(given, dict):
+            return given
+        if (part := given.get("quantiser")) is None:
+            return given | {"name": "none"}
+        part = part.get("name") if isinstance(part, dict) else part
+        title = part.rpartition(".")[2] if isinstance(part, str) else getattr(part, "__name__", type(part).__name__)
+        return given | {"name": title} if given.get("name", "none") == "none" else given
+
+
 class SamplingSettings(_Checked):
     temperature: Number = Field(default=0.0, ge=0)  # 0 is greedy
     top_p: Number = Field(default=1.0, gt=0, le=1)
@@ -63,6 +84,7 @@ class Settings(_Checked):
     press_name: str
     model: ModelSettings
     press: PressSettings
+    quant: QuantSettings = QuantSettings()
     dataset: Any
     executor: ExecutorSettings = ExecutorSettings()
     ratio: Number | None = 0.5

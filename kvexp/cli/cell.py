@@ -63,7 +63,7 @@ def merge_presets(choices: Sequence[str], folders: Sequence[Path]) -> Presets:
 def settings_of(config: DictConfig, press_name: str | None) -> Settings:
     """Check one composed configuration."""
     given: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    for group in ("model", "press", "dataset", "sampling", "executor"):
+    for group in ("model", "press", "quant", "dataset", "sampling", "executor"):
         if not isinstance(given.get(group), dict) or (group == "press" and press_name is None):
             raise KvexpError(f"{group} must name a preset. See python -m kvexp --help")
     given.pop("demotion", None)  # the press has its values by now

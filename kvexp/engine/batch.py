@@ -5,6 +5,7 @@ from collections import defaultdict
 import numpy as np
 from torch import Tensor
 
+from kvexp.engine.cache import Pairs
 from kvexp.engine.pages import SharedCache, on, runs
 from kvexp.engine.plan import Plan
 from kvexp.engine.prefixes import Prefixes
@@ -23,6 +24,17 @@ class CacheGroup:
         self.layer, self.prefixes = layer, Prefixes(numbers, keys[numbers[0]].is_cpu)
         self.tails = Tails({n: x.device for n, x in keys.items()}, layer.heads, layer.head_dim, keys[numbers[0]].dtype)
         self.plan: Plan | None = None  # of the last pass; whatever moves a page drops it
+
+    def add(self, sequences: list[Sequence]) -> None:
+        self.plan = None
+        self.prefixes.add(sequences)
+        numbers, by_length = self.prefixes.numbers, defaultdict[int, dict](dict)
+        for sequence in sequences:
+            if sequence.shared and numbers[0] in (recent := sequence.shared.recent):
+                by_length[recent[numbers[0]].keep.shape[1]][sequence] = recent
+        for length, same in by_length.items():
+            layers = {number: Pairs.stacked([recent[number] for recent in same.values()]) for number in numbers}
+            self.tails.write(layers, dict.fromkeys(same, length))
 
     def begin(self, sequences: list[Sequence], counts: np.ndarray, positions: np.ndarray) -> Plan:
         tails, plan, window = self.tails, self.plan, self.layer.window
@@ -62,8 +74,7 @@ class Batch:
         """Takes their caches over: one that nothing else holds is freed layer by layer, as it is copied."""
         self.groups = self.groups or self._new_groups(sequences[0].shared)
         for group in self.groups:
-            group.plan = None
-            group.prefixes.add(sequences)
+            group.add(sequences)
         for sequence in sequences:
             sequence.shared = None
         for group in self.groups:
@@ -109,6 +120,9 @@ class Batch:
 
     def accept(self, counts: dict[Sequence, int]) -> None:
         """Keep so many of the tokens that each was last fed."""
+        for group in self.groups:
+            assert group.plan is not None
+            group.plan.settle(counts)
         for sequence, count in counts.items():
             sequence.n_fed += count
             for group in self.groups:

@@ -54,12 +54,16 @@ class Pairs:
         return ~(self.keys.sum(-1, dtype=torch.float32) + self.values.sum(-1, dtype=torch.float32)).isfinite()
 
     def followed_by(self, later: "Pairs") -> "Pairs":
+        return Pairs.stacked([self, later], 1)
+
+    @staticmethod
+    def stacked(every: list["Pairs"], axis: int = 0) -> "Pairs":
         def part(pairs: Pairs, name: str) -> Tensor:
             x = getattr(pairs, name)
             return pairs.keys.new_zeros(pairs.keep.shape) if x is None else x
 
-        names = (name for name, x in vars(self).items() if x is not None or getattr(later, name) is not None)
-        return Pairs(**{name: torch.cat([part(self, name), part(later, name)], 1) for name in names})
+        names = {name for pairs in every for name, x in vars(pairs).items() if x is not None}
+        return Pairs(**{name: torch.cat([part(pairs, name) for pairs in every], axis) for name in names})
 
     def last(self, count: int) -> "Pairs":
         return self.map(lambda x: x[:, max(0, x.shape[1] - count) :].contiguous())

@@ -1,9 +1,9 @@
 """The kept pairs of many caches, in pages of one length, so that one attention call covers them all."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,9 @@ from torch import Tensor
 from kvexp.engine.attention import ALIGNMENT, as_bias, hidden_logit
 from kvexp.engine.cache import Cache, Pairs
 from kvexp.models.seam import state_bytes
+
+if TYPE_CHECKING:
+    from kvexp.engine.rounding import Rounding
 
 # Short enough that a long context spreads over a device's processors.
 PAGE_LENGTHS = np.arange(ALIGNMENT, 513, ALIGNMENT)
@@ -69,12 +72,20 @@ class Choice(NamedTuple):
 class SharedCache:
     """The caches of `members`, which differ only in their masks, without the pairs that none of them keeps."""
 
-    def __init__(self, members: Sequence[Cache], tokens: Sequence[int] = ()) -> None:
-        """`tokens` are the context's. They serve only for drafts."""
+    def __init__(
+        self,
+        members: Sequence[Cache],
+        tokens: Sequence[int] = (),
+        stored: Callable[[int, Sequence[Pairs]], Sequence[Pairs]] = lambda number, same: same,
+    ) -> None:
+        """`tokens` are the context's, for drafts. `stored` may alter each layer of the members on its way in."""
         self.position, self.state = members[0].position, members[0].state
         self.text = "".join(map(chr, tokens))
         self.key = object()  # names this cache without keeping it alive
-        self.layers = [_paged(same) for same in zip(*(member.layers for member in members), strict=True)]
+        layers = zip(*(member.layers for member in members), strict=True)
+        self.layers = [_paged(stored(number, same)) for number, same in enumerate(layers)]
+        self.rounding: Rounding | None = None
+        self.recent: dict[int, Pairs] = {}  # by layer, pairs that will change: each sequence's tail starts with them
         self.nbytes = sum(pages.nbytes for pages in self.layers) + state_bytes(self.state)
 
 

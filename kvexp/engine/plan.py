@@ -11,6 +11,7 @@ from kvexp.engine.attention import ALIGNMENT, as_bias
 from kvexp.engine.paged_attention import Call, Routing
 from kvexp.engine.pages import Pages, on, runs
 from kvexp.engine.prefixes import Pool, Prefixes
+from kvexp.engine.rounder import rounders
 from kvexp.engine.sequence import Sequence
 from kvexp.engine.tails import Tails
 from kvexp.models.architecture import LayerSpec
@@ -46,6 +47,8 @@ class Plan:
         self._chosen: slice | Tensor = slice(first, stop)
         if stop - first > len(own):  # other sequences' pages lie between, so these are copied out
             self._chosen = on(tails.bias.device, self._pages)
+        self._on_write, self._delayed = rounders(tails, sequences, counts) if layer.window is None else ([], [])
+        self._windowed = [rounder for rounder in self._delayed if rounder.has_windows]
         self._routings: dict[tuple, Routing] = {}
         self._layers: dict[int, tuple[Routing, list[tuple[_Span, Call]]]] = {}
 
@@ -59,7 +62,12 @@ class Plan:
         self._targets = ((pages[:, None] * heads + np.arange(heads)) * length + slots[:, None]).ravel()
         self._width = min(length, -(-int((lengths + self.counts).max()) // ALIGNMENT) * ALIGNMENT)
         self._steps = np.arange(self.counts.max()).repeat(self.layer.group if self.counts.max() > 1 else 1)
-        self._last_seen = (lengths[self._owners] - self._ranks * length).repeat(heads)[:, None] + self._steps
+        last_seen = lengths[:, None] + self._steps
+        for rounder in self._delayed:
+            rounder.begin(self._steps)
+        for rounder in self._windowed:  # the rest of these tails is attended in its window
+            last_seen[rounder.indices] = lengths[rounder.indices, None] - rounder.quantiser.residual - 1
+        self._last_seen = (last_seen[self._owners] - self._ranks[:, None] * length).repeat(heads, 0)
         self._first_positions = positions[places == 0]
         self._biased = not tails.biased.isdisjoint(self.sequences)
         self._by_device: dict[torch.device, tuple[Tensor, Tensor]] = {}
@@ -75,6 +83,8 @@ class Plan:
             self._by_device[device] = on(device, self._targets), self._causal_bias(store)
         targets, bias = self._by_device[device]
         if number == qkv.number:
+            for rounder in self._on_write:
+                qkv = rounder.rounded(qkv)
             store[0].flatten(0, 2).index_copy_(0, targets, qkv.keys.flatten(0, 2))
             store[1].flatten(0, 2).index_copy_(0, targets, qkv.values.flatten(0, 2))
         if self._biased:
@@ -86,7 +96,12 @@ class Plan:
             self._layers[number] = self._route(number, store)
         routing, shared = self._layers[number]
         calls = [call if self.layer.window is None else self._slide(span, number, call) for span, call in shared]
-        return routing.attend(qkv, [Call(keys, values, bias), *calls])
+        return routing.attend(qkv, [Call(keys, values, bias), *calls, *(x.window(number) for x in self._windowed)])
+
+    def settle(self, accepted: dict[Sequence, int]) -> None:
+        """So many of each sequence's tokens in the pass stay."""
+        for rounder in self._delayed:
+            rounder.settle(accepted)
 
     def _causal_bias(self, like: Tensor) -> Tensor:
         slots, last = torch.arange(self._width, device=like.device), on(like.device, self._last_seen)[:, None, :, None]
@@ -111,7 +126,7 @@ class Plan:
         layers = [(span, pages) for span, pages in layers if pages.spans[span.caches].any()]
         if key not in self._routings:
             own = (self._owners[:, None] * self.layer.heads + np.arange(self.layer.heads)).reshape(-1, 1)
-            askers = [own, *(span.askers(pages) for span, pages in layers)]
+            askers = [own, *(span.askers(pages) for span, pages in layers), *(x.askers for x in self._windowed)]
             self._routings[key] = Routing(self.layer, self.counts, askers, like)
         calls = []
         for span, pages in layers:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from torch import Tensor
 
 from kvexp.engine.pages import SharedCache
+from kvexp.engine.rounding import Tally
 from kvexp.engine.sampling import Sampling
 from kvexp.errors import KvexpError
 
@@ -52,6 +53,7 @@ class Sequence:
     # Under an evictor, at the end: `[head, slot]` origins for each compressible layer, with -1 where there is no pair.
     kept: list[Tensor] = field(default_factory=list, init=False)
     peak_pairs: int = field(default=0, init=False)
+    tallies: list[Tally] = field(default_factory=list, init=False)  # if quantised too: before each cut, and at the end
 
     n_fed: int = field(default=0, init=False)  # of the question and the answer
 
@@ -60,6 +62,7 @@ class Sequence:
         self.tokens = list(self.tokens)
         self.start = self.shared.position
         self.state = self.shared.state  # of the recurrent layers, after `n_fed` tokens
+        self.rounding = self.shared.rounding  # as of the last eviction
         self.cache_key, self.context_text = self.shared.key, self.shared.text
 
     @property

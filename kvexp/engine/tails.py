@@ -84,7 +84,7 @@ class Tails:
         lengths, device = np.array([self.lengths[sequence] for sequence in sequences]), self.pairs[number].device
         slots = np.arange(lengths.max())
         beyond = on(device, (slots >= lengths[:, None]).repeat(self.bias.shape[2], 0))
-        where = self._slots(sequences, np.minimum(slots, lengths[:, None] - 1))
+        where = self.slots(sequences, np.minimum(slots, lengths[:, None] - 1))
         keys, values, labels, bias = (
             x.flatten(0, 2).index_select(0, on(x.device, where.ravel())).unflatten(0, where.shape).to(device)
             for x in self._parts(number)
@@ -99,7 +99,7 @@ class Tails:
         self.lengths |= lengths
         counts = np.array(list(lengths.values()))[:, None]
         real = (np.arange(width) < counts).repeat(self.bias.shape[2], 0)
-        where = self._slots(sequences, np.minimum(np.arange(width), counts - 1))
+        where = self.slots(sequences, np.minimum(np.arange(width), counts - 1))
         self.bias[:, self.pages_of(sequences)[0]] = 0
         for number, pairs in layers.items():
             self._hide(number, where[:, pairs.keep.shape[1] :])
@@ -122,7 +122,7 @@ class Tails:
         bias = self.bias[self.rows[number]]
         bias.view(-1).index_fill_(0, on(bias.device, slots.ravel()), hidden_logit(bias.dtype))
 
-    def _slots(self, sequences: list[Sequence], slots: np.ndarray) -> np.ndarray:
+    def slots(self, sequences: list[Sequence], slots: np.ndarray) -> np.ndarray:
         """`[sequence and head, slot]`: where slots `[sequence, slot]` of the tails lie among all pages and heads."""
         (ranks, places), heads = np.divmod(slots, self.page_length), self.bias.shape[2]
         pages = np.stack([np.array(list(self.tables[s].values()))[r] for s, r in zip(sequences, ranks, strict=True)])

@@ -14,6 +14,7 @@ from kvexp.engine.cache import Cache
 from kvexp.engine.memory import room_for_cache
 from kvexp.engine.pages import SharedCache
 from kvexp.engine.prefill import ContextTokens
+from kvexp.engine.rounding import rounded_cache
 from kvexp.errors import KvexpError, trace
 from kvexp.library.footprint import Footprint
 from kvexp.library.policy import Policy
@@ -106,36 +107,70 @@ def _share(
     with_scores: bool,
 ) -> dict[Policy, CompressedCache | str]:
     caches: dict[Policy, CompressedCache | str] = {}
+    made: dict[Hashable, tuple[Cache, dict[str, Any]]] = {}  # once for all quantisers
     groups: dict[Hashable, dict[bytes, Cache]] = {}  # caches over the same tensors, by mask
-    found: list[tuple[Policy, Hashable, dict[str, Any]]] = []
+    found: dict[Hashable, dict[Policy, dict[str, Any]]] = {}
     for policy in policies:
-        began, press, budget = time.perf_counter(), policy.press, policy.budget(len(prompt.tokens))
-        try:
-            prefilled, compression = make(press, budget)
-            evictor = press.start_decoding(prefilled)
-        except KvexpError as error:
-            caches[policy] = str(error)
-            if traceback := trace(error):
-                log.warning("%s%s", error, traceback)
-            continue
-        tensors, mask = _identity(compression.cache), _mask(compression.cache)
-        parts: dict[str, Any] = {
-            "footprint": Footprint.of(prefilled.context.model, compression),
-            "evictor": evictor,
-            "scores": compression.scores if with_scores else None,
-        }
+        press, quantiser = policy.press.unquantised, policy.press.quantiser
+        if (key := (press, policy.ratio, policy.pairs)) not in made:
+            try:
+                made[key] = _pressed(press, policy.budget(len(prompt.tokens)), make, with_scores)
+            except KvexpError as error:
+                caches[policy] = _reason(error)
+                continue
+        cache, parts = made[key]
+        mask = _mask(cache)
+        tensors = _identity(cache), quantiser, mask if quantiser and quantiser.residual else None
         members = groups.setdefault(tensors, {})
-        members.setdefault(mask, compression.cache)
-        seconds = prefilled.seconds | {"compress": time.perf_counter() - began}
-        if press.prefill_chunk:  # its prefill is inside that time
-            seconds["compress"] -= seconds["prefill"]
-        if not any(isinstance(scorer, ContextScorer) for scorer in press.scorers(budget)):
-            seconds["replay"] = 0.0
-        found.append((policy, tensors, parts | {"member": list(members).index(mask), "seconds": seconds}))
-    shared = {tensors: SharedCache(list(members.values()), prompt.tokens) for tensors, members in groups.items()}
-    for policy, tensors, parts in found:
-        caches[policy] = CompressedCache(tokens=prompt.tokens, shared=shared[tensors], **parts)
-    return caches
+        members.setdefault(mask, cache)
+        found.setdefault(tensors, {})[policy] = parts | {"member": list(members).index(mask)}
+    for tensors, members in groups.items():
+        try:
+            caches |= _stored(prompt, list(members.values()), found[tensors])
+        except KvexpError as error:
+            caches |= dict.fromkeys(found[tensors], _reason(error))
+    return {policy: caches[policy] for policy in policies}
+
+
+def _pressed(
+    press: Press, budget: Budget, make: Callable[[Press, Budget], tuple[Prefilled, Compression]], with_scores: bool
+) -> tuple[Cache, dict[str, Any]]:
+    began = time.perf_counter()
+    prefilled, compression = make(press, budget)
+    parts: dict[str, Any] = {
+        "evictor": press.start_decoding(prefilled),
+        "footprint": Footprint.of(prefilled.context.model, compression),
+        "scores": compression.scores if with_scores else None,
+    }
+    seconds = prefilled.seconds | {"compress": time.perf_counter() - began}
+    if press.prefill_chunk:  # its prefill is inside that time
+        seconds["compress"] -= seconds["prefill"]
+    if not any(isinstance(scorer, ContextScorer) for scorer in press.scorers(budget)):
+        seconds["replay"] = 0.0
+    return compression.cache, parts | {"seconds": seconds}
+
+
+def _stored(
+    prompt: ContextTokens, members: list[Cache], found: dict[Policy, dict[str, Any]]
+) -> dict[Policy, CompressedCache]:
+    """For policies with one quantiser, or none."""
+    began, (first, parts) = time.perf_counter(), next(iter(found.items()))
+    if (quantiser := first.press.quantiser) is None:
+        shared = SharedCache(members, prompt.tokens)
+    else:
+        has_text = len(prompt.tokens) > prompt.n_prefix
+        shared = rounded_cache(members, prompt.tokens, quantiser, parts["footprint"].model.architecture, has_text)
+    for parts in found.values():
+        if quantiser and shared.rounding:
+            parts["footprint"] = parts["footprint"].quantised(quantiser, shared.rounding)
+        parts["seconds"] = parts["seconds"] | {"compress": parts["seconds"]["compress"] + time.perf_counter() - began}
+    return {policy: CompressedCache(tokens=prompt.tokens, shared=shared, **parts) for policy, parts in found.items()}
+
+
+def _reason(error: KvexpError) -> str:
+    if traceback := trace(error):
+        log.warning("%s%s", error, traceback)
+    return str(error)
 
 
 def _identity(part: Any) -> Hashable:

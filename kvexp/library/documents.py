@@ -106,7 +106,10 @@ class Document(CachedDocument):
         return f"<Document of {len(self._prompt.context.tokens)} tokens>"
 
     def compress(self, press: Any, ratio: float | None = None, **options: Any) -> "CompressedDocument":
-        """`press` is a preset or a scorer. Keywords: its options, `budget`, `prefill_chunk`, `seed`, `question`."""
+        """`press` is a preset or a scorer.
+
+        Keywords: its options, `budget`, `quant`, `prefill_chunk`, `seed` and `question`.
+        """
         return CompressedDocument(self._reading, self, press, ratio, options)
 
     @cached_property
@@ -169,6 +172,7 @@ class CompressedDocument(CachedDocument):
     def _label(self) -> str:
         policy = self._reading.policy
         shown = {"press": self._reading.settings.press_name, "ratio": policy.ratio, "budget": policy.pairs}
+        shown["quant"] = self._reading.settings.quant.name if policy.press.quantiser else None
         return " ".join(f"{key}={value}" for key, value in shown.items() if value is not None)
 
     @property

@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 
 from kvexp.engine.cache import Cache
+from kvexp.engine.rounding import Rounding, Tally
+from kvexp.engine.sequence import Sequence
+from kvexp.library.prices import Prices
 from kvexp.models.model import Model
 from kvexp.presses.compression import Compression
+from kvexp.presses.quantisers.base import Quantiser
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -25,6 +29,8 @@ class Footprint:
     demoted: Tensor | None
     pair_share: float  # of each pair's channels
     prefill_pairs: int | None  # the most that a chunked prefill held
+    prices: Prices | None = None  # of a quantised cache
+    tally: Tally | None = None
 
     @staticmethod
     def of(model: Model, compression: Compression) -> "Footprint":
@@ -40,6 +46,10 @@ class Footprint:
             prefill_pairs=compression.peak_pairs,
         )
 
+    def quantised(self, quantiser: Quantiser, rounding: Rounding) -> "Footprint":
+        prices = Prices.of(self.model, quantiser, rounding, self.pair_bytes.numpy(), self.pair_share)
+        return replace(self, prices=prices, tally=Tally.of(quantiser, self.counts.numpy()))
+
     @property
     def achieved_ratio(self) -> float:
         possible = self.counts.numel() * self.n_seen
@@ -52,38 +62,42 @@ class Footprint:
 
     @cached_property
     def nbytes(self) -> int:
-        return self._bytes(self.counts.sum(1), self.n_seen)
+        return self._bytes(self.counts.sum(1), [self.tally] if self.tally else [], self.n_seen)
 
     @property
     def full_bytes(self) -> int:
         """Of an uncompressed 16-bit cache of the same tokens."""
         return self.model.architecture.cache_bytes(self.n_seen, 2)
 
-    def peak_bytes(self, n_fed: int, peak_pairs: int | None) -> int:
-        """The most that was held from the prefill until `n_fed` more tokens. An evictor counts `peak_pairs`."""
-        pairs = (self.counts + n_fed).sum(1)
-        if peak_pairs is not None:
-            pairs = torch.full(pairs.shape, peak_pairs / len(pairs), dtype=torch.float64)
+    def peak_bytes(self, sequence: Sequence, n_fed: int) -> int:
+        """The most that was held from the prefill until `sequence` had been fed so many tokens."""
+        pairs, tallies = (self.counts + n_fed).sum(1), sequence.tallies
+        if sequence.evictor is not None:
+            pairs = torch.full(pairs.shape, sequence.peak_pairs / len(pairs), dtype=torch.float64)
+        elif self.prices:
+            tallies = self.prices.while_growing(self.counts.numpy(), n_fed)
         architecture, itemsize = self.model.architecture, self.model.dtype.itemsize
         prefill = architecture.cache_bytes(self.n_seen, itemsize)
         if self.prefill_pairs is not None:
             prefill -= (self.counts.numel() * self.n_seen - self.prefill_pairs) * 2 * architecture.head_dim * itemsize
-        return max(prefill, self._bytes(pairs, self.n_seen + n_fed))
+        return max(prefill, self._bytes(pairs, tallies, self.n_seen + n_fed))
 
-    def after(self, kept: list[Tensor], n_fed: int, floors: Counter[str]) -> "Footprint":
-        """When eviction has gone on for `n_fed` more tokens. `kept[layer]` is `[head, slot]` origins, or -1."""
-        keep = torch.zeros_like(self.keep)
+    def after(self, sequence: Sequence, n_fed: int, floors: Counter[str]) -> "Footprint":
+        """When its evictor has gone on for `n_fed` more tokens."""
+        keep, kept = torch.zeros_like(self.keep), sequence.kept
         for layer, origins in enumerate(kept):
             heads, slots = ((origins >= 0) & (origins < keep.shape[2])).nonzero().T
             keep[layer, heads, origins[heads, slots]] = True
         counts = torch.stack([(origins >= 0).sum(1) for origins in kept])
-        return replace(self, keep=keep, counts=counts, n_seen=self.n_seen + n_fed, floors=self.floors + floors)
+        held = replace(self, keep=keep, counts=counts, tally=sequence.tallies[-1] if self.prices else None)
+        return replace(held, n_seen=self.n_seen + n_fed, floors=self.floors + floors)
 
-    def _bytes(self, pairs: Tensor, n_tokens: int) -> int:
-        """With `pairs[layer]` in the compressible layers, and the others whole."""
+    def _bytes(self, pairs: Tensor, tallies: list[Tally], n_tokens: int) -> int:
+        """With `pairs[layer]` in the compressible layers, or the largest of a quantised cache's `tallies`."""
         architecture, itemsize = self.model.architecture, self.model.dtype.itemsize
         others = [number for number in range(len(architecture.layers)) if number not in architecture.compressible]
-        return round(float((pairs * self.pair_bytes).sum())) + architecture.cache_bytes(n_tokens, itemsize, others)
+        compressible = self.prices.most(tallies) if self.prices else float((pairs * self.pair_bytes).sum())
+        return round(compressible) + architecture.cache_bytes(n_tokens, itemsize, others)
 
 
 def _pair_bytes(model: Model, cache: Cache, share: float) -> Tensor:

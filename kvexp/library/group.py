@@ -183,9 +183,9 @@ class PrefixGroup:
             return Failure(request, str(running.error))
         footprint, evictor, is_fed = running.footprint, sequence.evictor, request.row.is_fed
         n_fed = len(prompt.question) + len(sequence.tokens) - 1
-        peak = footprint.peak_bytes(n_fed, None if evictor is None else sequence.peak_pairs)
+        peak = footprint.peak_bytes(sequence, n_fed)
         if evictor is not None:
-            footprint = footprint.after(sequence.kept, n_fed, evictor.floors)
+            footprint = footprint.after(sequence, n_fed, evictor.floors)
         text = self.prompter.decode(sequence.tokens)
         reasoning, text = (None, text) if is_fed else self.prompter.split(text, prompt)
         answer = Answer(text)

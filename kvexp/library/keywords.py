@@ -12,7 +12,7 @@ from kvexp.errors import KvexpError, invalid_settings
 from kvexp.library.policy import Policy
 from kvexp.models.architecture import Architecture
 from kvexp.presets import load_preset, overlaid
-from kvexp.presses.catalog import bind_press, build_press
+from kvexp.presses.catalog import bind_press, press_of
 from kvexp.presses.press import Press
 
 log = logging.getLogger(__name__)
@@ -42,6 +42,8 @@ def with_press(
 ) -> Settings:
     """`press` is a preset's name or keys, or a scorer."""
     keys = {key: options.pop(key) for key in _CELL_KEYS if key in options}
+    if "quant" in options:
+        keys["quant"] = _quant_keys(options.pop("quant"), folders)
     if ratio is not None and keys.get("budget") is not None:
         raise KvexpError("give ratio or budget, not both")
     if isinstance(press, str):
@@ -59,14 +61,19 @@ def with_press(
     return changed(settings, press_name=name, press=overlaid(preset, options), **keys)
 
 
+def _quant_keys(quant: Any, folders: Sequence[Path]) -> dict[str, Any]:
+    """From a preset's name, a mapping of that `name` and options, a preset's own keys, or a quantiser."""
+    given = {"name": quant} if isinstance(quant, str) else quant if isinstance(quant, dict) else {"quantiser": quant}
+    return given if "quantiser" in given else overlaid(load_preset("quant", str(given.get("name")), folders), given)
+
+
 def policy_of(settings: Settings, architecture: Architecture, has_ratio: bool) -> Policy:
+    press = press_of(settings)
     try:
-        press = bind_press(
-            build_press(settings.press, settings.seed, settings.prefill_chunk).effective(settings.ratio), architecture
-        )
+        press = bind_press(press, architecture)
     except KvexpError as error:
         raise KvexpError(f"press={settings.press_name}: {error}") from None
-    if has_ratio and not press.uses_ratio and press != Press():
+    if has_ratio and not press.uses_ratio and press.unquantised != Press():
         log.warning("press=%s takes no ratio or budget: its own options decide what it keeps.", settings.press_name)
     return Policy.of(settings, press)
 

@@ -10,10 +10,10 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from kvexp.config import PressSettings
+from kvexp.config import PressSettings, QuantSettings, Settings
 from kvexp.errors import KvexpError, invalid_settings
 from kvexp.models.architecture import Architecture
-from kvexp.presses import adjusters, allocators, decoding, scorers, transforms
+from kvexp.presses import adjusters, allocators, decoding, quantisers, scorers, transforms
 from kvexp.presses.adjusters.base import Adjuster
 from kvexp.presses.adjusters.demotion import StructureDemotion
 from kvexp.presses.allocators.base import Allocator
@@ -22,6 +22,7 @@ from kvexp.presses.component import Component
 from kvexp.presses.decoding.base import DecodingRule
 from kvexp.presses.options import Draft, hand_out
 from kvexp.presses.press import Press
+from kvexp.presses.quantisers.base import Quantiser
 from kvexp.presses.scorers import kvpress
 from kvexp.presses.scorers.base import Scorer
 from kvexp.presses.scoring import FAULTS, as_failure, blaming
@@ -37,7 +38,28 @@ PARTS: dict[str, tuple[str, type[Component]]] = {
 }
 _SEVERAL = (Adjuster, Transform)
 _BUILT_IN = {Scorer: scorers, Adjuster: adjusters, Allocator: allocators, Transform: transforms, DecodingRule: decoding}
+_BUILT_IN[Quantiser] = quantisers
 _ALIASES = {"Block": "BlockByBlock", "Composed": "Cascade", "Composite": "CompositeTokens"}
+
+
+def press_of(settings: Settings) -> Press:
+    """All that a cell does to its cache, without the parts that cannot act."""
+    try:
+        press = build_press(settings.press, settings.seed, settings.prefill_chunk).effective(settings.ratio)
+    except KvexpError as error:
+        raise type(error)(f"press={settings.press_name}: {error}") from None
+    return replace(press, quantiser=build_quantiser(settings.quant, settings.seed))
+
+
+def build_quantiser(settings: QuantSettings, seed: int = 0) -> Quantiser | None:
+    options = dict(settings.model_extra or {})
+    if settings.quantiser is None:
+        if options:
+            raise KvexpError(f"quant.{min(options)} needs a quantiser: set quant= or quant.quantiser")
+        return None
+    draft = _draft("quantiser", settings.quantiser, Quantiser, [])
+    draft.options |= options
+    return _build(draft, seed, "quant")
 
 
 def build_press(settings: PressSettings, seed: int = 0, prefill_chunk: int | None = None) -> Press:
@@ -116,7 +138,7 @@ def _draft(key: str, spec: Any, kind: type[Component], drafts: list[Draft], seve
     return draft
 
 
-def _build(draft: Any, seed: int) -> Any:
+def _build(draft: Any, seed: int, group: str = "press") -> Any:
     if type(draft) is tuple:
         return tuple(_build(item, seed) for item in draft)
     if not isinstance(draft, Draft):
@@ -132,7 +154,7 @@ def _build(draft: Any, seed: int) -> Any:
         try:
             part = draft.cls(**options)
         except ValidationError as error:
-            raise invalid_settings(error, "press") from None
+            raise invalid_settings(error, group) from None
     return part if isinstance(part, Component) else kvpress.KvpressScorer.of(part, options)
 
 

@@ -16,6 +16,7 @@ from kvexp.presses.allocators.ranked import TopK
 from kvexp.presses.budget import Budget, Ratio, n_kept
 from kvexp.presses.compression import Compression, transformed
 from kvexp.presses.decoding.base import DecodingRule, Eviction
+from kvexp.presses.quantisers.base import Quantiser
 from kvexp.presses.ranking import top
 from kvexp.presses.scorers.base import Scorer
 from kvexp.presses.scores import Scores
@@ -33,6 +34,7 @@ class Press:
     allocator: Allocator = TopK()  # noqa: RUF009 (frozen)
     transforms: tuple[Transform, ...] = ()
     decoding: DecodingRule | None = None
+    quantiser: Quantiser | None = None  # of what the other parts leave
     prefill_chunk: int | None = None  # evict after every so many tokens of the prefill
     fault: str | None = None  # what its code raised before any work, which fails its own cells alone
 
@@ -49,6 +51,10 @@ class Press:
     @property
     def unadjusted(self) -> "Press":
         return replace(self, adjusters=())
+
+    @property
+    def unquantised(self) -> "Press":
+        return replace(self, quantiser=None)
 
     def effective(self, ratio: float | None) -> "Press":
         """Without what cannot act at this ratio, so that cells with equal results are equal."""

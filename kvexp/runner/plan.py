@@ -14,7 +14,7 @@ from kvexp.errors import KvexpError, MeaninglessCell
 from kvexp.library.policy import Policy, prompt_style
 from kvexp.models.architecture import Architecture
 from kvexp.models.prompts import PromptStyle
-from kvexp.presses.catalog import bind_press, build_press
+from kvexp.presses.catalog import bind_press, press_of
 from kvexp.presses.identity import identity, users_code, users_digest
 from kvexp.presses.press import Press
 from kvexp.results.store.records import CellRecord
@@ -37,16 +37,13 @@ class Cell:
 
     @staticmethod
     def of(settings: Settings) -> "Cell":
-        try:
-            press = build_press(settings.press, settings.seed, settings.prefill_chunk).effective(settings.ratio)
-        except KvexpError as error:
-            raise type(error)(f"press={settings.press_name}: {error}") from None
+        press = press_of(settings)
         changes: dict[str, Any] = {"prefill_chunk": press.prefill_chunk}
         if not (press.adjusters and settings.press.structure_demotion):
             off = dict(PressSettings.model_construct())
             changes["press"] = settings.press.model_copy(update=off)
         if not press.uses_ratio:
-            changes |= {"ratio": 0.0 if press == Press() else None, "budget": None}
+            changes |= {"ratio": 0.0 if press.unquantised == Press() else None, "budget": None}
         return Cell(settings.model_copy(update=changes), press)
 
     def on(self, model: ModelSettings, architecture: Architecture) -> "Cell":
@@ -65,6 +62,7 @@ class Cell:
         settings = self.settings
         shown = {"press": settings.press_name, "ratio": settings.ratio, "budget": settings.budget}
         shown["press.structure_demotion"] = settings.press.structure_demotion
+        shown["quant"] = settings.quant.name if self.press.quantiser else None
         return " ".join(f"{key}={value}" for key, value in shown.items() if value)
 
     @cached_property
@@ -126,6 +124,7 @@ def meaningful(make: Callable[[T], U], grid: Sequence[T]) -> list[U]:
 def plan_cells(grid: Sequence[Settings]) -> list[Cell]:
     """Checks every press."""
     cells = meaningful(Cell.of, grid)
-    for name in dict.fromkeys(c.settings.press_name for c in cells if not c.press.uses_ratio and c.press != Press()):
+    unruled = (cell for cell in cells if not cell.press.uses_ratio and cell.press.unquantised != Press())
+    for name in dict.fromkeys(cell.settings.press_name for cell in unruled):
         log.info("press=%s takes no ratio or budget: its own options decide what it keeps.", name)
     return cells

@@ -49,6 +49,9 @@ def test_each_ingredient_changes_the_key(key):
         "thinking=true",
         "system=Brief",
         "history=model",
+        "quant=int4",
+        "quant=kivi4",
+        "quant=kivi4 quant.value_bits=2",
     ]
     assert len({key(line) for line in lines}) == len(lines)
 

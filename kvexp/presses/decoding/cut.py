@@ -82,7 +82,9 @@ class Cut:
 
     def _count_floors(self, scores: Scores, counts: np.ndarray, ratio: Ratio) -> None:
         """`select` counts them for all members together, so it is asked again for each."""
-        tensors = {name: x for name in ("raw", "protected", "factors", "valid") if (x := getattr(scores, name)) is not None}
+        tensors = {
+            name: x for name in ("raw", "protected", "factors", "valid") if (x := getattr(scores, name)) is not None
+        }
         for index in np.flatnonzero(counts.max(1) > self.target):
             own = replace(scores, numbers=scores.numbers[:1], **{name: x[index, None] for name, x in tensors.items()})
             select(own, self.allocator, Budget(ratio, self.members[index].floors))

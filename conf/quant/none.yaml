@@ -1,0 +1,2 @@
+name: none
+quantiser: null

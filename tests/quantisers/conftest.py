@@ -1,0 +1,8 @@
+import pytest
+
+from tests.quantisers.reference import Reference
+
+
+@pytest.fixture(scope="session")
+def reference(tiny_folder):
+    return Reference(tiny_folder)
