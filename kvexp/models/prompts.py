@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Any, Literal
 
 from kvexp.data.rows import Row
-from kvexp.errors import KvexpError
+from kvexp.errors import KvexpError, MeaninglessCell
 from kvexp.models import reasoning
 from kvexp.models.encoding import Encoded, Encoder
 from kvexp.models.templates import Frame, Template
@@ -75,7 +75,8 @@ class Prompter:
         """Without special tokens, but for those that `split` needs."""
         tokens = list(tokens[:-1] if tokens and tokens[-1] in self.end_tokens else tokens)
         specials = self._encoder.specials
-        return self.tokenizer.decode([n for n in tokens if n not in specials or reasoning.is_tag(specials[n])])
+        shown = [n for n in tokens if n not in specials or reasoning.is_tag(specials[n])]
+        return self.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
 
     def split(self, reply: str, prompt: Prompt) -> tuple[str | None, str]:
         """The reasoning in a decoded reply, or None, and the answer."""
@@ -168,12 +169,12 @@ class Prompter:
         """And whether the reply starts with reasoning."""
         if not self._is_chat(style):
             if style.thinking:
-                raise KvexpError("thinking=true is a switch of the chat template, and the text is fed without one")
+                raise MeaninglessCell("thinking=true is a switch of the chat template, and the text is fed without one")
             return self._template.bare(system, later), False
         plain = self._template.chat(None, (), False)
         always = bool(reasoning.skipping(plain.suffix[-1]))
         if style.thinking and not always and self._template.chat(None, (), True) == plain:
-            raise KvexpError("thinking=true would change nothing: the model's chat template has no such switch")
+            raise MeaninglessCell("thinking=true would change nothing: the model's chat template has no such switch")
         if always and not style.thinking:
             self._tell("This model always thinks. Only what follows its reasoning is scored: mind max_new_tokens.")
         return self._template.chat(system, later, style.thinking), style.thinking or always

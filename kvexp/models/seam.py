@@ -205,15 +205,22 @@ def fork(network: Any) -> Any:
 
 def stock_logits(network: Any, tokens: Tensor, hidden: Callable[[int], Tensor | None], n_last: int) -> Tensor:
     """From a network that is not attached yet. `hidden(layer)` is `[sequence, query head, query, key]`."""
+    from transformers import AttentionInterface, AttentionMaskInterface
 
     def hide(module: Any, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
         if (more := hidden(module.layer_idx)) is None:
             return args, kwargs
         mask = kwargs["attention_mask"]
-        return args, kwargs | {"attention_mask": torch.where(more.to(mask.device), torch.finfo(mask.dtype).min, mask)}
+        more = more[:, :, -mask.shape[2] :].to(mask.device)  # a shared layer may compute only the last queries
+        return args, kwargs | {"attention_mask": torch.where(more, torch.finfo(mask.dtype).min, mask)}
 
     decoder = network.eval().get_decoder()
-    decoder.config._attn_implementation = "eager"  # the fused kernels ignore soft-capping
+    # Eager attention rounds its logits to the model's type, which some models cannot bear. The fused kernel does not,
+    # but it ignores soft-capping. Either way, `hide` gets eager attention's mask.
+    AttentionInterface.register("kvexp_stock", AttentionInterface()["sdpa"])
+    AttentionMaskInterface.register("kvexp_stock", AttentionMaskInterface()["eager"])
+    is_fused = decoder._supports_sdpa and not getattr(decoder.config, "attn_logit_softcapping", None)
+    decoder.config._attn_implementation = "kvexp_stock" if is_fused else "eager"
     with torch.no_grad(), ExitStack() as hooks:
         for module in decoder.modules():
             if hasattr(module, "layer_idx") and type(module).__name__.endswith("Attention"):

@@ -13,7 +13,8 @@ from kvexp.engine.check import load_checked
 from kvexp.errors import KvexpError
 from kvexp.models import model, seam
 from kvexp.models.source import Source
-from tests.support.models import SHAPE, save_model
+from tests.support.families import rope
+from tests.support.models import SHAPE, byte_tokenizer, random_network, save_model, tiny_config
 from tests.support.runs import Lab, make_row, text
 
 DTYPES = "float32", "bfloat16", "float16"
@@ -65,6 +66,17 @@ def test_the_tolerance_follows_the_type_and_the_check_can_be_skipped(tiny_folder
     with pytest.raises(KvexpError, match=r"by 0\.01 of their spread"):
         load(tiny_folder)
     assert load(tiny_folder, check=False).forward_passes == 0
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_a_sound_model_with_huge_attention_logits_passes(tmp_path, dtype):
+    """Qwen2.5 has such biases. Stock eager attention overflows on them, or rounds away what tells keys apart."""
+    network = random_network(tiny_config("qwen2", **rope("default", rope_theta=1e12)))
+    attention = network.model.layers[0].self_attn
+    attention.q_proj.bias.data[7::8] = attention.k_proj.bias.data[7::8] = 300
+    attention.k_proj.weight.data[3::4] = attention.q_proj.weight.data[3::4] = 0
+    network.to(getattr(torch, dtype))
+    assert load_checked(Source.of(network, byte_tokenizer())).dtype == getattr(torch, dtype)
 
 
 def test_a_model_that_overflows_its_type_is_told_from_a_fault(tmp_path):

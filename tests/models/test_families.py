@@ -1,6 +1,7 @@
 """Every model family against the stock implementation, uncompressed and under real masks."""
 
 import json
+import pickle
 
 import pytest
 import torch
@@ -65,7 +66,8 @@ def test_compressed_runs_equal_masked_attention(family):
 
 
 def test_the_load_time_check_passes(family):
-    assert load_checked(family[0].source).architecture.is_listed
+    source = pickle.loads(pickle.dumps(family[0].source))  # as a worker gets it
+    assert load_checked(source).architecture.is_listed
 
 
 def test_every_listed_family_is_tested():

@@ -131,21 +131,29 @@ def test_a_template_is_found_wherever_the_model_keeps_it(folder, file, caplog):
     assert source_of(folder).prompter.build(ROW, PromptStyle()).n_prefix == 2
 
 
-def test_an_fp8_checkpoint_runs_as_its_dequantised_weights(folder, tmp_path):
+@pytest.mark.parametrize(("family", "block"), [("llama", 16), ("ministral3, multimodal", None), ("qwen3_5", 16)])
+def test_an_fp8_checkpoint_runs_as_its_dequantised_weights(tmp_path, family, block):
+    """With a scale for each block, as Qwen publishes them, or for each matrix, as Mistral does."""
+    folder = save_model(tmp_path / "plain", FAMILIES[family][0], **FAMILIES[family][1])
     weights, packed = load_file(folder / "model.safetensors"), {}
-    for name in [name for name in weights if name.endswith("proj.weight")]:
-        blocks = weights[name].unflatten(0, (-1, 16)).unflatten(2, (-1, 16))
+    for name in [name for name in weights if ".self_attn." in name and name.endswith("proj.weight")]:
+        rows, columns = (block, block) if block else weights[name].shape
+        blocks = weights[name].unflatten(0, (-1, rows)).unflatten(2, (-1, columns))
         scales = blocks.abs().amax((1, 3), keepdim=True) / 448
         codes = (blocks / scales).to(torch.float8_e4m3fn)
-        packed |= {name: codes.view_as(weights[name]), f"{name}_scale_inv": scales[:, 0, :, 0].contiguous()}
+        packed |= {name: codes.view_as(weights[name]), f"{name}_scale_inv": scales.squeeze((1, 3)).contiguous()}
+        if block is None:
+            packed[f"{name}_scale_inv"] = scales.squeeze()
+            packed[name.replace("weight", "activation_scale")] = torch.tensor(0.5)
         weights[name] = (codes.float() * scales).view_as(weights[name])
     save_file(weights, folder / "model.safetensors")
     fp8 = shutil.copytree(folder, tmp_path / "fp8")
     save_file(weights | packed, fp8 / "model.safetensors")
     with pytest.raises(KvexpError, match=r"leaves unused, such as .*weight_scale_inv"):
         Lab(fp8)
-    edit(fp8 / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]})
-    specs = ["kvzip_plus", "critical_snapkv press.window_size=4", "kvgrad"]
+    method = {"quant_method": "fp8", "weight_block_size": block and [block, block]}
+    edit(fp8 / "config.json", quantization_config=method | {"activation_scheme": "dynamic" if block else "static"})
+    specs = ["kvzip_plus", "critical_snapkv press.window_size=4", "kvgrad"][: 3 if family == "llama" else 1]
     for [found], [expected] in zip(Lab(fp8).grid(specs, [ROW]), Lab(folder).grid(specs, [ROW]), strict=True):
         assert_same(found, expected)
 
