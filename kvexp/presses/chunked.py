@@ -29,12 +29,12 @@ from kvexp.presses.selection import select
 
 def check_chunks(press: Press) -> None:
     """Refuse a press that needs the whole context at once."""
-    scorer, parts = press.scorer, [*press.transforms, *filter(None, [press.decoding])]
+    scorer, parts = press.scorer, (*press.transforms, press.decoding)
     assert scorer is not None
     needy: list[Component] = [scorer] if isinstance(scorer, ContextScorer) or scorer.core.query_aware else []
     needy += [press.allocator] if not vars(type(press.allocator)).get("cuts_in_chunks") else []
     needy += [transform for transform in press.transforms if transform.reads_evicted]
-    needy += [part for part in parts if any(probe.reads != "hidden" for probe in part.probes())]
+    needy += [part for part in parts if part and any(probe.reads != "hidden" for probe in part.probes())]
     if needy:
         raise MeaninglessCell(f"{needy[0].title} needs the whole context, so it cannot evict with prefill_chunk")
 
