@@ -12,7 +12,7 @@ grid:
         entropy_gated_chunkkv, expected_attention, expected_attention_plain, finch, keydiff, knorm, kvcompose,
         kvcompose_unstructured, kvgrad, kvzip, kvzip_plus, lagkv, leverage, merging_expected_attention, merging_knorm,
         merging_snapkv, non_causal_attn, observed_attention, pyramidkv, random, rerotated_knorm, snap_think, snapkv,
-        streaming_llm, think, tova
+        streaming_llm, think, tova, attention_matching
     - press: per_layer_snapkv
       press.compression_ratios: [0.99]
     - press: simlayerkv
