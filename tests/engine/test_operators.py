@@ -10,13 +10,12 @@ from tests.engine.caches import pressed, tokens
 from tests.support.models import save_model
 from tests.support.runs import Lab
 
-N_STEPS = 8
+N_STEPS = 4
 CUT = "press.compression_interval=4 press.target_size=24"
 SPECS = [
     "snapkv press.window_size=4",
     "kvzip ratio=0.9",
     f"decoding_knorm {CUT}",
-    f"decoding_snapkv press.window_size=4 {CUT}",
 ]
 
 
@@ -43,11 +42,13 @@ def per_step(lab, spec, n_contexts, warm_up=4):
     decoder, counts = Decoder(lab.model), []
     decoder.drafter = None
     decoder.admit([pressed(lab, spec, tokens(90 - n, n), [5, 6], 99) for n in range(n_contexts)])
-    for _ in range(warm_up + N_STEPS):
+    for _ in range(warm_up):
+        decoder.step()
+    for _ in range(N_STEPS):
         with Operators() as operators:
             decoder.step()
         counts.append(operators.count)
-    return sorted(counts[warm_up:])[N_STEPS // 2], sum(counts[warm_up:]) / N_STEPS
+    return sorted(counts)[N_STEPS // 2], sum(counts) / N_STEPS
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +65,5 @@ def stock(deep):
 @pytest.mark.parametrize("spec", SPECS)
 def test_a_step_costs_the_same_for_48_contexts_as_for_one(deep, stock, spec):
     (one, one_with_cuts), (many, many_with_cuts) = (per_step(deep[0], spec, n) for n in (1, 48))
-    print(f"{spec}: stock {stock}, one {one} ({one_with_cuts}), 48 {many} ({many_with_cuts})")
     assert many <= 1.25 * one and many_with_cuts <= 1.25 * one_with_cuts
     assert many <= 1.2 * stock

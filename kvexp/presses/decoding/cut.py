@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -77,7 +78,7 @@ class Cut:
         )
 
     def layer(self, member: Member, number: int, pairs: Pairs) -> Layer:
-        held = {"keys": pairs.keys, "values": pairs.values, "positions": pairs.positions}
+        held: dict[str, Any] = {"keys": pairs.keys, "values": pairs.values, "positions": pairs.positions}
         return replace(member.blanks[number], **held, next_position=member.end)
 
     def _count_floors(self, scores: Scores, counts: np.ndarray, ratio: Ratio) -> None:

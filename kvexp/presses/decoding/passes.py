@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from dataclasses import replace
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -81,5 +82,5 @@ def _pass_layer(blank: Layer, fed: Fed, indices: Tensor, end: int) -> Layer:
         x.index_select(0, rows).squeeze(-2).movedim(0, -2) for x in (qkv.keys, qkv.values, qkv.queries, qkv.hidden)
     )
     positions = positions.expand(keys.shape[:2])
-    held = {"keys": keys, "values": values, "queries": asking, "hidden": hidden}
+    held: dict[str, Any] = {"keys": keys, "values": values, "queries": asking, "hidden": hidden}
     return replace(blank, **held, positions=positions, query_positions=positions, next_position=end)
