@@ -9,7 +9,7 @@ from itertools import chain
 import torch
 
 from kvexp.engine.decode import Decoder
-from kvexp.engine.memory import is_out_of_memory
+from kvexp.engine.memory import is_out_of_memory, return_freed_memory
 from kvexp.engine.sequence import Sequence
 from kvexp.errors import KvexpError
 from kvexp.library.capacity import Capacity
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 # Each admission repacks the batch, so sequences enter in large groups: below this load, and this many steps apart.
 REFILL_LOAD, REFILL_STEPS = 0.75, 8
+TRIM_BYTES = 2**24  # a change of the batch's size by this much leaves gaps that are worth returning
 
 Outputs = list[Completion | Failure]
 
@@ -149,10 +150,12 @@ class Scheduler:
         return entering
 
     def _decode(self, entering: list[Sequence]) -> None:
-        decoder = self._decoder
-        if len(decoder.live) > 1 and decoder.nbytes > self.capacity.most_held:
+        decoder, held = self._decoder, self._decoder.nbytes
+        if len(decoder.live) > 1 and held > self.capacity.most_held:
             raise MemoryError  # answers have outgrown their reservations
         ended = decoder.admit(entering) if entering else decoder.step()
+        if self.model.device.type == "cpu" and abs(decoder.nbytes - held) > TRIM_BYTES:
+            return_freed_memory()
         self._steps_to_refill = REFILL_STEPS if entering else (self._steps_to_refill - 1) % REFILL_STEPS
         self.capacity.note_ended(len(ended))
         for sequence in ended:
