@@ -32,7 +32,7 @@ def replay_with_gradients(context: Context, tokens: Sequence[int]) -> dict[int, 
 
     def attention(qkv: QKV) -> Tensor:
         layer = layers[qkv.number]
-        qkvs[qkv.number] = qkv._replace(**{k: x.detach() for k, x in qkv._asdict().items() if isinstance(x, Tensor)})
+        qkvs[qkv.number] = QKV._make(x.detach() if isinstance(x, Tensor) else x for x in qkv)
         past = context.cache.layers[qkv.number if layer.source is None else layer.source]
         keys, values = torch.cat([past.keys[None], qkv.keys], 2), torch.cat([past.values[None], qkv.values], 2)
         mask = bias(keys.shape[2], layer.window, layer.group, qkv.sinks is not None, keys.device)

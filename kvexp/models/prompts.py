@@ -108,8 +108,9 @@ class Prompter:
         first = first.lstrip() if trims and not text else first
         text, skipped = self._shortened(text, style, name)
 
+        question: tuple[int, ...] = ()
         if _continues(row):
-            context, question = self._encoder.pieces(*prefix, text + reference), ()
+            context = self._encoder.pieces(*prefix, text + reference)
             context, fed = context.cut(context.count_after(len(context.text) - len(reference)))
         else:
             context = self._encoder.pieces(*prefix, text + first if style.question == "joined" else text)

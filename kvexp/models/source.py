@@ -136,7 +136,7 @@ class _Borrowed(Source):
         if not isinstance(own, PreTrainedTokenizerFast):
             raise KvexpError(f"a loaded network needs its fast tokenizer beside it, not {type(own).__name__}")
         name = network.config.name_or_path or type(network).__name__
-        settings = settings or ModelSettings(name=name)
+        settings = settings or ModelSettings(name=name, device="auto")
         for key in ("revision", "dtype", "device", "device_map", "config"):
             if getattr(settings, key) != ModelSettings.model_fields[key].default:
                 raise KvexpError(f"{key} cannot be changed in a network that is loaded already")
