@@ -56,7 +56,7 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
             paired = f"{pair.difference['mean']['rows']:,} of its {rows} are paired"
             say(console, f"{letter}: {' '.join(point.ids)}  {name}  ({paired})")
         table.blocks = [replace(block, title="") for block in table.blocks]
-    print_table(console, table, spare_columns=("p", "rows"), whole_legend=True)
+    print_table(console, table, spare_columns=("rows", "p"), whole_legend=True)
     if comparison.unpaired:
         say(console, f"Left out, for want of a complete partner: {wording.listed(comparison.unpaired)}.", "yellow")
 

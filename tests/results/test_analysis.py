@@ -37,6 +37,14 @@ def test_the_reference_is_paired_at_each_ratio_with_its_most_alike_variant(store
     assert scalars(analyses[0])["vs_reference/mean"] == -20
 
 
+def test_a_reference_may_come_from_an_earlier_grid_and_is_missed_otherwise(store):
+    mine = [(cell("mine", reference="kvzip"), right(9, 20))]
+    assert "reference=kvzip has no complete run" in wording.cautions(study(store, ROWS, mine))[0]
+    study(store, ROWS, [(cell(), right(5, 20))])
+    [again] = study(store, ROWS, mine)
+    assert (scalars(again)["vs_reference/mean"], wording.cautions([again])) == (20, [])
+
+
 def test_compare_takes_press_names_and_corrects_across_ratios(store):
     counts = {("mine", 0.5): 18, ("mine", 0.9): 15, ("mine", 0.95): 1, ("kvzip", 0.5): 12, ("kvzip", 0.9): 5}
     study(store, ROWS, [(cell(*key), right(count, 20)) for key, count in counts.items()])

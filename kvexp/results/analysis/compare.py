@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from kvexp.errors import KvexpError
 from kvexp.results.analysis.intervals import Difference, Differences, correct
-from kvexp.results.analysis.naming import decisive, facets, run_names
+from kvexp.results.analysis.naming import facets, run_names
 from kvexp.results.analysis.pairing import EQUAL_BYTES, By, is_baseline, partner
 from kvexp.results.analysis.points import Point, group
-from kvexp.results.analysis.runs import Analysis, analyse
+from kvexp.results.analysis.runs import Analysis, analyse, latest
 from kvexp.results.analysis.values import MEASURES, Measure, Values
 from kvexp.results.store.store import Run, Store
 
@@ -130,9 +130,7 @@ def _named(text: str, stored: Sequence[Run], store: Store) -> list[Run]:
             found = ", ".join(dict.fromkeys(str(value) for value in values if value is not None))
             hint = f"Its values of {key} are {found}" if found else "Write a setting of its own, as key=value"
             raise KvexpError(f"No stored run of {press} has {word}. {hint}.")
-    # Equal settings under two keys mean that kvexp's own code changed: the later run stands.
-    latest = {(repr(decisive(run.cell)), run.row_set): run for run in runs if run.cell.code == runs[-1].cell.code}
-    return list(latest.values())
+    return latest(runs)
 
 
 def _equal(value: Any, wanted: str) -> bool:

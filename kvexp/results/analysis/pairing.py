@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal, Protocol, TypeVar
 
-from kvexp.results.analysis.naming import QUANT, SEEDS, amount, decisive
+from kvexp.results.analysis.naming import QUANT, SEEDS, decisive
 from kvexp.results.store.records import CellRecord
 
 EQUAL_BYTES = 1.1  # two caches are about equal if neither is more than this many times the other
@@ -14,6 +14,9 @@ By = Literal["ratio", "bytes"]
 class Sized(Protocol):
     @property
     def cell(self) -> CellRecord: ...
+
+    @property
+    def amount(self) -> tuple[str, float] | None: ...
 
     @property
     def cache_bytes(self) -> float | None: ...
@@ -33,12 +36,11 @@ def seedless(cell: CellRecord) -> str:
 
 def partner(one: Sized, candidates: Sequence[S], by: By = "ratio") -> S | None:
     """The candidate at the same ratio or budget, or else at about the same bytes; of several, the most alike."""
-    size = amount(one.cell)
     gaps = [_gap(one.cache_bytes, other.cache_bytes) for other in candidates]
-    near = [other for other, gap in zip(candidates, gaps, strict=True) if gap <= min(min(gaps) + 1e-3, EQUAL_BYTES)]
-    # A threshold means something else to every press.
-    comparable = [other for other in candidates if size and size[0] in ("ratio", "budget", "target_size")]
-    same = [other for other in comparable if amount(other.cell) == size]
+    widest = min(min(gaps, default=0) + 1e-3, EQUAL_BYTES)
+    near = [other for other, gap in zip(candidates, gaps, strict=True) if gap <= widest]
+    comparable = one.amount and one.amount[0] in ("ratio", "budget", "target_size")  # unlike two presses' thresholds
+    same = [other for other in candidates if comparable and other.amount == one.amount]
     whole = [other for other in candidates if is_baseline(other.cell)]
     mine = decisive(one.cell)
 

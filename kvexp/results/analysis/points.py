@@ -10,12 +10,12 @@ from typing import Any
 
 from kvexp.results.analysis import naming
 from kvexp.results.analysis.intervals import Differences, Estimates, correct
-from kvexp.results.analysis.pairing import is_baseline, seedless
+from kvexp.results.analysis.pairing import is_baseline
 from kvexp.results.analysis.runs import ROLES, Analysis, pooled_values
 from kvexp.results.analysis.values import SCORE, Measure, Values
 from kvexp.results.store.records import CellRecord
 
-_IN_TITLES = ("model.", "dataset.", "sampling.", "samples", "thinking", "system", "history", "query_aware", "max_")
+_IN_TITLES = ("model.", "dataset.", "sampling.", "samples", "thinking", "system", "history", "query_", "max_", "trunc")
 _ALREADY_IN_TITLES = ("model.name", "model.revision", "dataset.name", "dataset.tasks", "dataset.length", "dataset.path")
 
 
@@ -47,9 +47,9 @@ class Point:
         numbers = [summary and summary[field] for summary in summaries]
         return None if None in numbers else fmean(numbers)
 
-    @cached_property
+    @property
     def amount(self) -> tuple[str, float] | None:
-        return naming.amount(self.cell)
+        return self.runs[0].amount
 
     @cached_property
     def values(self) -> Values | None:
@@ -139,7 +139,7 @@ class Group:
 def group(analyses: Sequence[Analysis]) -> list[Group]:
     seeds = defaultdict(list)
     for analysis in analyses:
-        seeds[seedless(analysis.cell)].append(analysis)
+        seeds[analysis.seedless].append(analysis)
     places: dict[tuple[str, str], int] = {}
     members: dict[int, list[list[Analysis]]] = defaultdict(list)
     for runs in seeds.values():  # a seed may change the rows, or the baseline's samples

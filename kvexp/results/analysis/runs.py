@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 from kvexp.results.analysis.intervals import Differences, correct
-from kvexp.results.analysis.naming import run_names
+from kvexp.results.analysis.naming import amount, decisive, run_names
 from kvexp.results.analysis.pairing import is_baseline, partner, seedless
 from kvexp.results.analysis.summary import SUMMARY_VERSION, Summary, summarise
 from kvexp.results.analysis.values import MEASURES, Problems, Values
@@ -33,6 +33,14 @@ class Analysis:
     @property
     def cache_bytes(self) -> float | None:
         return self.summary["cache_bytes"] if self.summary else None
+
+    @cached_property
+    def amount(self) -> tuple[str, float] | None:
+        return amount(self.cell)
+
+    @cached_property
+    def seedless(self) -> str:
+        return seedless(self.cell)
 
     @cached_property
     def values(self) -> Values | None:
@@ -69,6 +77,13 @@ def analyse(store: Store, runs: Sequence[Run]) -> list[Analysis]:
             known[wanted] = [load(found, run_names([found.cell])[0][0])] if found else []
         return known[wanted] if key else []
 
+    @cache
+    def stored(press: str, baseline_key: str, row_set: str) -> list[Analysis]:
+        """So may a reference, if this grid lacks it."""
+        found = [run for run in every_run() if (run.cell.press, run.cell.baseline_key) == (press, baseline_key)]
+        return [load(run, press) for run in latest([run for run in found if run.row_set == row_set])]
+
+    every_run = cache(store.runs)
     names = run_names([run.cell for run in runs])
     analyses = [load(run, name) for run, (name, _) in zip(runs, names, strict=True)]
     known = {analysis.run.id: [analysis] for analysis in analyses}
@@ -80,10 +95,11 @@ def analyse(store: Store, runs: Sequence[Run]) -> list[Analysis]:
         if values is None or is_baseline(cell):
             continue
         reference = cell.config.get("reference")
-        rivals = by_press[reference, cell.baseline_key, row_set] if reference != cell.press else []
+        place = (reference, cell.baseline_key, row_set)
+        rivals = [] if reference in (None, cell.press) else by_press[place] or stored(*place)
         rival = partner(analysis, rivals)
         others = {
-            "reference": [other for other in rivals if rival and seedless(other.cell) == seedless(rival.cell)],
+            "reference": [other for other in rivals if rival and other.seedless == rival.seedless],
             "twin": look_up(cell.twin_key, row_set),
             "baseline": look_up(cell.baseline_key, row_set) if values.measure.name != "kl" else [],  # KL is from it
         }
@@ -93,6 +109,12 @@ def analyse(store: Store, runs: Sequence[Run]) -> list[Analysis]:
     for role in ROLES:
         correct(analysis.differences[role] for analysis in analyses if role in analysis.differences)
     return analyses
+
+
+def latest(runs: Sequence[Run]) -> list[Run]:
+    """Of one press's runs, oldest first, those in the last version of the user's code and of kvexp's."""
+    current = [run for run in runs if run.cell.code == runs[-1].cell.code]
+    return list({(repr(decisive(run.cell)), run.row_set): run for run in current}.values())
 
 
 def pooled_values(seeds: Sequence[Analysis]) -> Values | None:

@@ -146,7 +146,7 @@ def comparison_layout(comparison: Comparison) -> Table:
         else:  # what both names hold is said once
             first, second = a.split(), b.split()
             other = [word for word in second[1:] if word not in first]
-            name = " ".join(first[1:] + ["vs", *other] * bool(other)) or a
+            name = " ".join(first[1:] or first) + f" (B: {' '.join(other)})" * bool(other)
             blocks.setdefault(f"A: {first[0]}; B: {second[0]}", []).append(Line(name, cells))
     headers = ["task" if comparison.by_task else "at", "rows", "A", "B", "A - B", "W/L/T", "p", "Holm p"]
     points = [point for pair in comparison.pairs for point in pair.points]

@@ -13,7 +13,7 @@ from kvexp.results.report.layout import Block, Cell, Table
 
 WIDTH = 5.5 * 72.27 - 2  # this and every length below are in points
 _SIZE, _SMALL_SIZE, _GAP = 8, 7, 8
-_NAME_WIDTH, _PROSE_WIDTH, _LEGEND_WIDTH, _HEADER_WIDTH = 155, 165, 250, 64
+_NAME_WIDTH, _PROSE_WIDTH, _LEGEND_WIDTH, _HEADER_WIDTH = 155, 165, 250, 76
 _LINES_A_PAGE = 52  # which leaves room for the legend in 9 inches
 # Ems of Computer Modern at these sizes, rounded up. Times is narrower.
 _EMS = dict.fromkeys(" ", 0.39) | dict.fromkeys(".,:;[]il!'", 0.33) | dict.fromkeys("fjtrs-()I", 0.46)
@@ -87,7 +87,7 @@ def _panels(block: Block) -> Iterator[tuple[str, float, int]]:
                 under = [rf"\multicolumn{{{c.span}}}{{c}}{{{c.under[i]}}}" for c in columns[1:]]
                 lines[i] += "[-2pt]\n& " + " & ".join(under) + r" \\[1pt]"
                 heights[i] += 1
-        title = rf"\parbox[b]{{{width:.0f}pt}}{{\raggedright\itshape {_wrapping(block.title)}}}"
+        title = r"\itshape " + _boxed(block.title, width, "b")
         head = [
             rf"\begin{{tabular}}{{@{{}}{' '.join('l' if c.span == 1 else 'r@{}l' for c in columns)}@{{}}}}",
             *[rf"\multicolumn{{{sum(c.span for c in columns)}}}{{@{{}}l@{{}}}}{{{title}}} \\"] * bool(block.title),
@@ -120,10 +120,7 @@ def _total(columns: Sequence[_Column]) -> float:
 
 def _words(header: str, texts: list[str], most: float) -> _Column:
     texts = [header, *texts]
-    header, *cells = (
-        _escaped(text) if _width(text) <= most else rf"\parbox[t]{{{most}pt}}{{\raggedright {_wrapping(text)}\strut}}"
-        for text in texts
-    )
+    header, *cells = (_boxed(text, most, "t") for text in texts)
     width, heights = min(max(map(_width, texts)), most), [len(_lines(text, most)) for text in texts]
     return _Column(span=1, header=header, cells=cells, under=[""] * len(cells), width=width, heights=heights)
 
@@ -181,7 +178,7 @@ def _signed(text: str) -> str:
 
 def _pieces(text: str) -> list[str]:
     """Between which a line may break: after a separator, or failing that anywhere."""
-    return re.findall(r"[^_/=, ]{0,13}.", text)
+    return re.findall(r"[^_/=, -]{0,16}.", text)
 
 
 def _lines(text: str, width: float) -> list[str]:
@@ -191,6 +188,12 @@ def _lines(text: str, width: float) -> list[str]:
             lines.append("")
         lines[-1] += piece
     return lines
+
+
+def _boxed(text: str, width: float, place: str) -> str:
+    """As it is, if it fits on a line."""
+    wrapped = rf"\parbox[{place}]{{{width:.0f}pt}}{{\raggedright {_wrapping(text)}\strut}}"
+    return _escaped(text) if _width(text) <= width else wrapped
 
 
 def _wrapping(text: str) -> str:

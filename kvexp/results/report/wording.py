@@ -115,6 +115,9 @@ def cautions(analyses: Sequence[Analysis]) -> list[str]:
             f"The protected window fills the budget on {rows} of {listed(names, 2)}, so no token's score matters "
             "there. Lower the ratio or the window."
         )
+    references = {a.cell.config.get("reference") for a in analyses if a.values} - {None}
+    if references and not any("reference" in a.against or a.cell.press in references for a in analyses):
+        notes.append(f"reference={listed(references)} has no complete run to pair with these. Add it to the presses.")
     if truncated := max((a.summary["truncated_rows"] for a in analyses if a.summary), default=0):
         notes.append(f"Up to {counted(truncated, 'row')} of a run had the context truncated.")
     if mixed := [f"{name} {found}" for name, found in made_with(analyses).items() if ", " in found]:
