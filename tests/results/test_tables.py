@@ -123,7 +123,7 @@ def test_a_press_keeps_its_colour_and_a_curve_shows_beneath_an_equal_one(store, 
             store, make_rows(["a"], 4), [(one, right(int(4 - 3 * one.config["ratio"]), 4)) for one in cells]
         )
         [[picture]] = write_figures(group(analyses), tmp_path / "figures", colours).values()
-        strokes = re.findall(r"stroke: (#\w+); stroke-width: ([\d.]+)", picture.files["svg"].decode())
+        strokes = re.findall(r"stroke: (#\w+);[^\"]* stroke-width: ([\d.]+)", picture.files["svg"].decode())
         widths = pd.DataFrame(strokes).astype({1: float}).groupby(0, sort=False)[1].max()
         return dict(widths[widths > 1])
 
