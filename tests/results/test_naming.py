@@ -33,6 +33,11 @@ def test_an_option_is_named_only_for_the_press_in_which_it_varies():
     assert differing(cells) == ["press.window"]
 
 
+def test_a_setting_that_is_off_is_left_out_and_a_quantiser_is_always_named():
+    cells = [make_cell(options={"chunk": size}, quant={"name": "fp8"}, margin=size) for size in (None, 128)]
+    assert names(*cells) == ["kvzip ratio=0.5 quant=fp8", "kvzip ratio=0.5 quant=fp8 chunk=128"]
+
+
 def test_a_setting_that_follows_from_another_is_left_out():
     cells = [make_cell(model="a"), make_cell(model="b"), make_cell("finch", model="b", query_aware=True)]
     assert names(*cells) == ["kvzip ratio=0.5 model=a", "kvzip ratio=0.5 model=b", "finch ratio=0.5 model=b"]

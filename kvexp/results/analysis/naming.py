@@ -85,8 +85,12 @@ def run_names(cells: Sequence[CellRecord], pooled: bool = False) -> list[tuple[s
         + [f"quant={values.get(QUANT)}"] * (values.get(QUANT) not in (None, "none"))
         for values in flat
     ]
-    versions = Counter(press for press, _ in {(cell.press, cell.code) for cell in cells})
-    codes = [f"code={c.code[:4]}" if c.code and (versions[c.press] > 1 or not pooled) else "" for c in cells]
+    owners = [(cell.press, values.get(QUANT)) for cell, values in zip(cells, flat, strict=True)]  # of the user's code
+    versions = Counter(owner for owner, _ in set(zip(owners, (cell.code for cell in cells), strict=True)))
+    codes = [
+        f"code={cell.code[:4]}" if cell.code and (versions[owner] > 1 or not pooled) else ""
+        for cell, owner in zip(cells, owners, strict=True)
+    ]
     keys = [key for key in differing(cells) if key not in (DEMOTION, QUANT, *SEEDS * pooled)]
     for key in sorted(keys, key=lambda key: key not in _FIRST):
         # Name a setting only where it tells apart runs that nothing so far does: a revision follows from its model.
@@ -98,7 +102,7 @@ def run_names(cells: Sequence[CellRecord], pooled: bool = False) -> list[tuple[s
                 groups[scopes[i], group].add(repr(values[key]))
         ambiguous = {scope for (scope, _), found in groups.items() if len(found) > 1}
         for i, values in enumerate(flat):
-            if scopes[i] in ambiguous and key in values:
+            if scopes[i] in ambiguous and values.get(key) is not None:
                 extras[i].append(f"{_short(key)}={shown(values[key])}")
     names = [_join(cell.press, amounts[i], *extras[i], codes[i]) for i, cell in enumerate(cells)]
     # Equal settings with two keys: kvexp's own code, or a checkpoint, changed between them.

@@ -17,7 +17,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from matplotlib.transforms import offset_copy
 
 from kvexp.errors import printable
@@ -130,14 +130,15 @@ def _draw_curves(axes: Axes, curves: Curves, looks: dict[str, Look], near: float
         hidden = np.zeros(len(xs))
         if series in lone:  # lone points that share a ratio stand side by side
             sharers = [other for other in lone if math.isclose(curves[other][0, 0], xs[0], rel_tol=0.02)]
-            nudge = 5 * (sharers.index(series) - (len(sharers) - 1) / 2)
+            nudge = min(5, 20 / len(sharers)) * (sharers.index(series) - (len(sharers) - 1) / 2)
             look["transform"] = offset_copy(axes.transData, axes.get_figure(root=True), x=nudge, units="points")
+            look["clip_on"] = False
             axes.plot([xs[0]] * 2, [lows[0], highs[0]], linewidth=0.9, alpha=0.5, **look)
             axes.update_datalim([(xs[0], y) for y in (ys[0], lows[0], highs[0])])
         else:
             axes.fill_between(xs, lows, highs, alpha=min(0.12, 0.35 / len(curves)), linewidth=0, **look)
             later = later[1:]
-            covers = np.reshape([abs(np.interp(xs, *other[:2]) - ys) <= near for other in later], (-1, len(xs))) > 0
+            covers = np.reshape([_covered(xs, ys, other, near) for other in later], (-1, len(xs))) > 0
             hidden, stretches = covers.sum(0), (covers[:, :-1] & covers[:, 1:]).sum(0)
             for i in np.flatnonzero(stretches):
                 wide: Look = {"linewidth": 1.2 + widening * stretches[i], "solid_capstyle": "butt", "alpha": 0.55}
@@ -150,9 +151,15 @@ def _draw_curves(axes: Axes, curves: Curves, looks: dict[str, Look], near: float
     return handles
 
 
+def _covered(xs: np.ndarray, ys: np.ndarray, other: np.ndarray, near: float) -> np.ndarray:
+    within = (xs >= 0.98 * other[0, 0]) & (xs <= 1.02 * other[0, -1])
+    return within & (abs(np.interp(xs, *other[:2]) - ys) <= near)
+
+
 def _label(axes: Axes, label: str, by_bytes: bool, xs: list[float]) -> None:
     if by_bytes:
-        axes.set_xscale("log", base=2)
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.set(xlabel="bytes, as a share of a 16-bit cache", xlim=(min(xs) / 1.5, max(xs) * 1.4))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:.3g}%"))
         axes.xaxis.set_minor_locator(NullLocator())
