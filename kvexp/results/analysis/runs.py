@@ -94,9 +94,9 @@ def analyse(store: Store, runs: Sequence[Run]) -> list[Analysis]:
         cell, row_set, values = analysis.cell, analysis.run.row_set, analysis.values
         if values is None or is_baseline(cell):
             continue
-        reference = cell.config.get("reference")
+        reference = cell.config.get("reference") or cell.press
         place = (reference, cell.baseline_key, row_set)
-        rivals = [] if reference in (None, cell.press) else by_press[place] or stored(*place)
+        rivals = [] if reference == cell.press else by_press[place] or stored(*place)
         rival = partner(analysis, rivals)
         others = {
             "reference": [other for other in rivals if rival and other.seedless == rival.seedless],

@@ -154,7 +154,7 @@ def _plain(text: str) -> str:
     """pdflatex stops at a character that it has no glyph for, so such a one is written as its code point."""
 
     def known(char: str) -> bool:
-        base, *marks = unicodedata.normalize("NFD", char)
+        base, *marks = list(unicodedata.normalize("NFD", char))
         accented = base.isascii() and char < "\u0100" and all(mark in _ACCENTS for mark in marks)
         return accented or char in _SYMBOLS or char in _LETTERS
 

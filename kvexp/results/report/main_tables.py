@@ -15,7 +15,7 @@ from kvexp.results.report.layout import Block, Cell, Line, Table, estimate_cell,
 
 
 def main_table(groups: Sequence[Group], *, by_task: bool = False, intervals: bool = False) -> Table:
-    role, blocks = _role(groups), []
+    role, blocks = _role(groups), list[Block]()
     for group in groups:
         for task in group.tasks if by_task else [None]:
             title = ": ".join(filter(None, [group.title * (len(groups) > 1), task]))
@@ -30,8 +30,8 @@ def bytes_table(groups: Sequence[Group]) -> Table:
         shares = {point: share for point in group.points if (share := point.mean("cache_share")) is not None}
         lines = []
         for point in sorted((point for point in shares if point.estimates), key=lambda point: -shares[point]):
-            share = Cell(wording.percent(shares[point]), wording.FRONTIER * (point in group.frontier))
-            lines.append(Line(point.name, [share, _cell(group, point, None, role, intervals=True)], point.ids))
+            size = Cell(wording.percent(shares[point]), wording.FRONTIER * (point in group.frontier))
+            lines.append(Line(point.name, [size, _cell(group, point, None, role, intervals=True)], point.ids))
         headers = ["run", "bytes", wording.measure_name(group.measure, group.runs)]
         blocks.append(Block(group.title * (len(groups) > 1), headers, lines))
     return Table(blocks, *_legend(groups, role, False, True), "Bytes are a share of an uncompressed 16-bit cache.")

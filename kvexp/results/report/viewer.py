@@ -41,7 +41,8 @@ def viewer_data(
         a, b = (values[key].get(place, np.nan) for place in opening)
         return bool(a < b), float(np.std(list(values[key].values())))
 
-    chosen, room = [], MAX_TOKENS_IN_ALL / tokens  # in views
+    chosen: list[RowRecord] = []
+    room = MAX_TOKENS_IN_ALL / tokens  # in views
     for key in sorted(rows, key=interest, reverse=True):
         room -= len(values[key])
         if room >= 0 or len(chosen) < LEAST_ROWS:

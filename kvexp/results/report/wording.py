@@ -115,7 +115,7 @@ def cautions(analyses: Sequence[Analysis]) -> list[str]:
             f"The protected window fills the budget on {rows} of {listed(names, 2)}, so no token's score matters "
             "there. Lower the ratio or the window."
         )
-    references = {a.cell.config.get("reference") for a in analyses if a.values} - {None}
+    references = [name for a in analyses if a.values and (name := a.cell.config.get("reference"))]
     if references and not any("reference" in a.against or a.cell.press in references for a in analyses):
         notes.append(f"reference={listed(references)} has no complete run to pair with these. Add it to the presses.")
     if truncated := max((a.summary["truncated_rows"] for a in analyses if a.summary), default=0):
