@@ -50,6 +50,10 @@ def specs(needs):
         "decoding_knorm press.protect_prompt=true press.structure_demotion=0.1 " + CUT,
         "kvzip press.chunk_size=30 press.structure_demotion=0.1 fidelity=true",
         "knorm ratio=1",
+        "knorm quant.quantiser=FP8",
+        "knorm quant.quantiser=TurboQuant quant.exact_layers=0",
+        f"decoding_adakv_snapkv {CUT} quant.quantiser=KIVI quant.group_size=4 quant.residual=4",
+        f"cam_knorm {CUT} quant.quantiser=FP8 quant.residual=3",
         "adakv_snapkv press.window_size=4 press.structure_demotion=0.1 prefill_chunk=30",
         "snapkv sampling.temperature=0.6 sampling.top_p=0.9",
     ]
