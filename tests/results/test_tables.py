@@ -156,6 +156,12 @@ def test_the_summary_leads_with_safe_ratios_and_names_metrics_and_a_window_that_
     assert "window fills the budget on 7 rows of snapkv ratio=0.8" in text and " 0.0‡" in text
 
 
+@pytest.mark.parametrize(("covered", "said"), [(250, True), (1000, False)])
+def test_the_summary_says_how_much_of_a_hybrids_cache_a_ratio_covers(store, covered, said):
+    analyses = study(store, make_rows(["a"], 1), [(cell(), [0])], full_cache_bytes=1000, covered_bytes=covered)
+    assert (f"the layers that hold {covered // 10}% of the cache" in summary(store, analyses)) == said
+
+
 def test_the_summary_of_a_large_grid_fits_the_screen(store):
     cells = [cell("no_press"), *(cell(f"press_number_{i}", ratio) for i in range(45) for ratio in (0.5, 0.95, 0.99))]
     outcomes = [(one, [i % 100]) for i, one in enumerate(cells)]

@@ -12,10 +12,10 @@ from kvexp.results.analysis.values import MEASURES, Problems
 from kvexp.results.store.store import Run, Store
 
 # Raise this when a summary or an interval is computed differently, so that stored ones are made again.
-SUMMARY_VERSION = 2
+SUMMARY_VERSION = 3
 WINDOW_FLOOR = "protected_only"
 _MEANS = ("achieved_ratio", "context_tokens", "generated_tokens", "cache_bytes")
-_MEANS_WHERE_RECORDED = ("cut_off", "peak_cache_bytes", "full_cache_bytes")
+_MEANS_WHERE_RECORDED = ("cut_off", "peak_cache_bytes", "full_cache_bytes", "covered_bytes")
 
 
 class TaskUsage(TypedDict):
@@ -47,6 +47,7 @@ class Summary(TypedDict):
     peak_cache_bytes: float | None
     kept_per_head: list[list[float]]  # [layer, KV head]
     cache_share: float | None  # of the bytes of an uncompressed 16-bit cache
+    covered_share: float | None  # of those bytes, in the layers that a press acts on
     truncated_rows: int
     unscored_rows: int  # those on which a protected window filled the budget, so that no token's score mattered
     floors: dict[str, int]
@@ -106,6 +107,7 @@ def summarise(store: Store, run: Run) -> Summary:
         "peak_cache_bytes": means["peak_cache_bytes"],
         "kept_per_head": (kept / len(run.rows)).tolist(),
         "cache_share": means["cache_bytes"] / means["full_cache_bytes"] if means["full_cache_bytes"] else None,
+        "covered_share": means["covered_bytes"] and means["covered_bytes"] / means["full_cache_bytes"],
         "truncated_rows": int((problems.means(columns["truncated_tokens"]) > 0).sum()),
         "unscored_rows": int((problems.means([one.get(WINDOW_FLOOR, 0) for one in columns["floors"]]) > 0).sum()),
         "floors": dict(+floors),

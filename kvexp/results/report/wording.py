@@ -118,6 +118,9 @@ def cautions(analyses: Sequence[Analysis]) -> list[str]:
     references = [name for a in analyses if a.values and (name := a.cell.config.get("reference"))]
     if references and not any("reference" in a.against or a.cell.press in references for a in analyses):
         notes.append(f"reference={listed(references)} has no complete run to pair with these. Add it to the presses.")
+    covered = [f"{share:.0%}" for a in analyses if a.summary and (share := a.summary["covered_share"] or 1) < 1]
+    if covered:
+        notes.append(f"A ratio covers only the layers that hold {listed(covered)} of the cache; the others stay whole.")
     if truncated := max((a.summary["truncated_rows"] for a in analyses if a.summary), default=0):
         notes.append(f"Up to {counted(truncated, 'row')} of a run had the context truncated.")
     if mixed := [f"{name} {found}" for name, found in made_with(analyses).items() if ", " in found]:

@@ -100,8 +100,9 @@ class Result:
     view: TokenView | None = None
     reasoning: str | None = None
     nll: float | None = None  # mean nats per token of a reference that was fed
-    # Runs of format 1 lack these three.
+    # Runs of format 1 lack these four.
     cut_off: bool | None = None  # by `max_new_tokens`
     peak_cache_bytes: int | None = None
     full_cache_bytes: int | None = None  # of an uncompressed 16-bit cache of the same tokens
+    covered_bytes: int | None = None  # the part of those in the layers that a press acts on
     made_with: dict[str, str] = field(default_factory=dict)  # library versions, and `device`
