@@ -48,6 +48,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as pool:
         job = prepare(WORKLOAD, options, Path(folder))
         peer = run_side(options.peer, "peer", job, Path(folder))
+        if None in peer["answers"]:
+            sys.exit("kvpress refused this model or document")
         timed = pool.submit(ours, job).result()
     theirs = dict(zip(WORKLOAD.presses, zip(peer["seconds"], peer["answers"], strict=True), strict=True))
     for (press, as_list), (seconds, answers) in timed.items():

@@ -120,7 +120,7 @@ def _share(
                 continue
         cache, parts = made[key]
         mask = _mask(cache)
-        tensors = _identity(cache), quantiser, mask if quantiser and quantiser.residual else None
+        tensors: Hashable = _identity(cache), quantiser, mask if quantiser and quantiser.residual else None
         members = groups.setdefault(tensors, {})
         members.setdefault(mask, cache)
         found.setdefault(tensors, {})[policy] = parts | {"member": list(members).index(mask)}

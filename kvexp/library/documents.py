@@ -113,7 +113,7 @@ class Document(CachedDocument):
         return CompressedDocument(self._reading, self, press, ratio, options)
 
     @cached_property
-    def _cache(self) -> CompressedCache:  # type: ignore[override]
+    def _cache(self) -> CompressedCache:
         return self._reading.compress(self._prompt, self._prefilled)
 
 
@@ -133,7 +133,7 @@ class CompressedDocument(CachedDocument):
         self._prompt = reading.prompt("" if question is None else checked_text(question, "the question"))
         self._made = None
         if prompt_style(settings, policy.press).question == "uncompressed":
-            self._made = reading.compress(self._prompt, document and document._prefilled)
+            self._made = reading.compress(self._prompt, document._prefilled if document else None)
         elif question is not None:
             self._made = reading.compress(self._prompt, None)
 
@@ -166,7 +166,7 @@ class CompressedDocument(CachedDocument):
         return f"<CompressedDocument {self._summary}>"
 
     def _repr_html_(self) -> str | None:
-        return self._made and view.html(self._summary, self.tokens, self._made.footprint)
+        return view.html(self._summary, self.tokens, self._made.footprint) if self._made else None
 
     @property
     def _label(self) -> str:

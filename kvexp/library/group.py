@@ -1,6 +1,6 @@
 """The requests that share one prefill: from their prompts to sequences, and from ended sequences to completions."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from kvexp.library.generation import Answer, Completion, Failure, GenerationRequ
 from kvexp.library.policy import UNCOMPRESSED, Policy
 from kvexp.models.model import Model
 from kvexp.models.prompts import Prompt, Prompter
+from kvexp.presses.decoding.base import Eviction
 
 Bundle = list[Sequence]  # they enter the batch together
 # Memory is reserved for this many new tokens, or twice those so far: most answers end far short of a high limit.
@@ -25,7 +26,7 @@ class _Running:
     request: GenerationRequest
     prompt: Prompt
     footprint: Footprint
-    seconds: Counter[str]
+    seconds: defaultdict[str, float]
     caches: dict[Policy, CompressedCache]  # emptied as soon as no further sequence needs them
     answer: Sequence | None = None
     uncompressed: Sequence | None = None
@@ -97,7 +98,7 @@ class PrefixGroup:
                 continue
             self.cache_bytes |= {id(cache.shared): n_copies * cache.shared.nbytes for cache in caches.values()}
             own, share = caches[request.policy], (request.policy in made) / n_sharing[request.policy]
-            seconds: Any = Counter({phase: value * share for phase, value in own.seconds.items()})
+            seconds = defaultdict(float, {phase: value * share for phase, value in own.seconds.items()})
             running = self._running[request] = _Running(request, prompt, own.footprint, seconds, caches)
             if not (request.row.is_fed and request.fidelity):
                 running.answer = self._generate(sequences, running, request.policy, partials[request])
@@ -120,7 +121,8 @@ class PrefixGroup:
         readers = self._readers.pop(sequence)
         for reader in readers:
             reader.awaited.remove(sequence)
-            reader.error = reader.error or (sequence.error and str(sequence.error))
+            if sequence.error is not None:
+                reader.error = reader.error or str(sequence.error)
             for phase, value in sequence.seconds.items():
                 reader.seconds[phase if sequence is reader.answer else "fidelity"] += value / len(readers)
         led = [reader for reader in readers if reader.uncompressed is sequence and not reader.error]
@@ -184,7 +186,7 @@ class PrefixGroup:
         footprint, evictor, is_fed = running.footprint, sequence.evictor, request.row.is_fed
         n_fed = len(prompt.question) + len(sequence.tokens) - 1
         peak = footprint.peak_bytes(sequence, n_fed)
-        if evictor is not None:
+        if isinstance(evictor, Eviction):
             footprint = footprint.after(sequence, n_fed, evictor.floors)
         text = self.prompter.decode(sequence.tokens)
         reasoning, text = (None, text) if is_fed else self.prompter.split(text, prompt)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from kvexp.config import ModelSettings, PressSettings, Settings
+from kvexp.config import ModelSettings, Settings
 from kvexp.engine.check import load_checked
 from kvexp.errors import KvexpError, invalid_settings
 from kvexp.library.documents import CompressedDocument, Document
@@ -25,7 +25,9 @@ _PROMPT_KEYS = ("system", "thinking", "truncate", "max_context_tokens")
 
 class LanguageModel:
     def __init__(self, source: Source, folders: Sequence[Path]) -> None:
-        self.settings = Settings(press_name="no_press", model=source.settings, press=PressSettings(), dataset=None)
+        self.settings = Settings.model_validate(
+            {"press_name": "no_press", "model": source.settings, "press": {}, "dataset": None}
+        )
         self.engine, self.prompter, self.folders = load_checked(source), source.prompter, folders
 
     def __repr__(self) -> str:

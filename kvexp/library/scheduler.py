@@ -70,7 +70,7 @@ class Scheduler:
 
     def run(self, requests: list[GenerationRequest]) -> Outputs:
         self.add(requests)
-        outputs = {}
+        outputs: dict[GenerationRequest, Completion | Failure] = {}
         while not self.is_idle:
             outputs |= {output.request: output for output in self.step()}
         return [outputs[request] for request in requests]
