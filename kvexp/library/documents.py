@@ -181,10 +181,7 @@ class CompressedDocument(CachedDocument):
             return f"{self._label}, compressed with each question"
         floors = "".join(f", floor {name}: {count}" for name, count in self.floors.items())
         kept = f"{1 - self.ratio:.1%} of the pairs of {len(self._made.tokens)} tokens"
-        architecture, n_tokens = self._reading.model.architecture, len(self._made.tokens)
-        covered = architecture.cache_bytes(n_tokens, 2, architecture.compressible) / architecture.cache_bytes(
-            n_tokens, 2
-        )
+        covered = self._made.footprint.covered_bytes / self._made.footprint.full_bytes
         kept += f" (in the layers that hold {covered:.0%} of the cache)" if covered < 1 else ""
         return f"{self._label} keeps {kept}, in {self.nbytes / 2**20:.1f} MiB{floors}"
 

@@ -69,6 +69,11 @@ class Footprint:
         """Of an uncompressed 16-bit cache of the same tokens."""
         return self.model.architecture.cache_bytes(self.n_seen, 2)
 
+    @property
+    def covered_bytes(self) -> int:
+        """The part of `full_bytes` that a ratio acts on."""
+        return self.model.architecture.cache_bytes(self.n_seen, 2, self.model.architecture.compressible)
+
     def peak_bytes(self, sequence: Sequence, n_fed: int) -> int:
         """The most that was held from the prefill until `sequence` had been fed so many tokens."""
         pairs, tallies = (self.counts + n_fed).sum(1), sequence.tallies

@@ -137,6 +137,7 @@ class Worker:
             cache_bytes=footprint.nbytes,
             peak_cache_bytes=answer.peak_cache_bytes,
             full_cache_bytes=footprint.full_bytes,
+            covered_bytes=footprint.covered_bytes,
             floors=dict(footprint.floors),
             first_token_logprobs=answer.first_token_logprobs,
             seconds=completion.seconds,

@@ -108,7 +108,9 @@ def test_the_peak_follows_the_budget(endless):
     assert (whole.peak_cache_bytes, cut.peak_cache_bytes) == ((50 + n_fed) * TOKEN, (4 + n_fed) * TOKEN)
     assert evicting.peak_cache_bytes == (50 + n_fed - 59 + 7) * TOKEN  # until its first cut
     assert evicting.cache_bytes == evicting.kept_per_head.sum() * PAIR <= 40 * TOKEN
-    assert whole.full_cache_bytes == cut.full_cache_bytes == whole.cache_bytes / 2 == 50 * TOKEN / 2
+    assert (
+        whole.full_cache_bytes == cut.full_cache_bytes == cut.covered_bytes == whole.cache_bytes / 2 == 50 * TOKEN / 2
+    )
     assert endless.one("knorm ratio=0.9", replace(row, max_new_tokens=2)).peak_cache_bytes == 50 * TOKEN
 
 
@@ -121,7 +123,8 @@ def test_bytes_count_biases_and_layers_that_are_not_compressed(model, tmp_path):
     assert model.prefill(text(98)).compress("knorm", transform=Biased()).nbytes == 3 * 2 * 50 * (PAIR + 4)
     layers = ["sliding_attention", "full_attention", "sliding_attention"]
     sliding = kvexp.load(save_model(tmp_path, "gemma3_text", sliding_window=16, layer_types=layers), check=False)
-    assert sliding.prefill(text(98)).compress("knorm").nbytes == 2 * (50 + 2 * 15) * PAIR
+    small = sliding.prefill(text(98)).compress("knorm")
+    assert small.nbytes == 2 * (50 + 2 * 15) * PAIR and f"hold {100 / 130:.0%} of the cache" in repr(small)
 
 
 @pytest.mark.parametrize(
