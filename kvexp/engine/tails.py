@@ -107,8 +107,8 @@ class Tails:
             targets, sources = where[:, : slots.shape[1]][slots], np.flatnonzero(slots)
             given = pairs.keys, pairs.values, labels_of(pairs), bias_of(pairs, pairs.keep)
             for store, x in zip(self._parts(number), given, strict=True):
-                chosen = x.flatten(0, 1).index_select(0, on(x.device, sources)).to(store.device)
-                store.flatten(0, 2).index_copy_(0, on(store.device, targets), chosen)
+                chosen = x.flatten(0, 1) if slots.all() else x.flatten(0, 1).index_select(0, on(x.device, sources))
+                store.flatten(0, 2).index_copy_(0, on(store.device, targets), chosen.to(store.device))
         pages, owners = self.pages_of(sequences)
         uneven = self.bias[:, pages].ne(0).any(3).any(2).any(0).cpu().numpy()
         self.biased = (self.biased - set(sequences)) | {sequences[owner] for owner in owners[uneven]}
