@@ -8,6 +8,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -28,7 +29,7 @@ def timed(bench: Bench, cells: list[Cell]) -> tuple[float, float, Counter[str]]:
     """Seconds, those outside the prefills and replays, and how many passes the two took."""
     passes, run = Counter[str](), bench.model.run
 
-    def counting(inputs: torch.Tensor, positions: torch.Tensor, *rest: object) -> object:
+    def counting(inputs: torch.Tensor, positions: torch.Tensor, *rest: Any) -> object:
         if inputs.shape[1] > 1:  # in a batch of answers, each token is a sequence of its own
             passes["replays" if positions[0, 0] else "prefills"] += 1
         return run(inputs, positions, *rest)
@@ -43,6 +44,7 @@ def timed(bench: Bench, cells: list[Cell]) -> tuple[float, float, Counter[str]]:
 
 def grid_holds(bench: Bench) -> bool:
     by_quant = {name: [cell for cell in bench.cells if cell.settings.quant.name == name] for name in QUANTS}
+    bench.run(by_quant["none"], bench.contexts)  # the first run at a length builds kernels
     plain, plain_own, plain_passes = timed(bench, by_quant["none"])
     print(f"{len(by_quant['none'])} plain cells: {plain:.1f} s, {plain_own:.1f} s their own; {dict(plain_passes)}")
     costs = []

@@ -51,7 +51,7 @@ class QuantSettings(_Checked):
 
     model_config = ConfigDict(extra="allow")
 
-    name: str = Field("none", min_length=1)
+    name: str = Field(default="none", min_length=1)
     quantiser: Any = None
 
     @model_validator(mode="before")

@@ -99,7 +99,7 @@ class Batch:
         model, sequences, counts = self.model, list(fed), np.array([len(tokens) for tokens in fed.values()])
         owners, places = runs(counts)
         positions = np.array([sequence.position for sequence in sequences])[owners] + places
-        plans = {}
+        plans: dict[int, Plan] = {}
         for group in self.groups:
             plans |= dict.fromkeys(group.prefixes.numbers, group.begin(sequences, counts, positions))
 

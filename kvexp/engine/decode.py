@@ -45,7 +45,7 @@ class Decoder:
         for are_led in (False, True):
             for bundle in forcing.bundles([s for s in sequences if (s.leader is not None) == are_led]):
                 for sequence in bundle:
-                    sequence.error = sequence.leader and sequence.leader.error
+                    sequence.error = sequence.leader.error if sequence.leader else None
                 with self._timed(bundle, "question"):
                     while fed := {s: chunk for s in bundle if not s.error and (chunk := forcing.next_chunk(s))}:
                         self._force(fed, measurer)
@@ -96,10 +96,10 @@ class Decoder:
             logits = self.model.logits(hidden[torch.tensor(list(firsts.values())).to(hidden.device)])
             logprobs, tokens = (x.tolist() for x in logits.log_softmax(-1).topk(min(5, logits.shape[1])))
             choices = self._choose(logits, {sequence: row for row, sequence in enumerate(firsts)})
-            for row, sequence in enumerate(firsts):
-                sequence.first_logprobs = dict(zip(tokens[row], logprobs[row], strict=True))
+            for index, sequence in enumerate(firsts):
+                sequence.first_logprobs = dict(zip(tokens[index], logprobs[index], strict=True))
                 if not (sequence.tokens or sequence.forced):
-                    self._append(sequence, choices[row])
+                    self._append(sequence, choices[index])
         self._accept(qkvs, rows)
 
     def _choose(self, logits: Tensor, rows: dict[Sequence, int]) -> list[int]:

@@ -58,7 +58,8 @@ class Pages:
         slots = (first + ranks) * (ranks < ends)
         rows = on(device, np.minimum(readers, len(self.bias) - 1).repeat(self.counts.shape[1]))
         bias = self.bias.flatten(1)[rows[:, None], slots].masked_fill_(ranks >= ends, hidden_logit(self.bias.dtype))
-        return as_pairs(*(x.flatten(0, 1)[slots] for x in (self.keys, self.values, self.labels)), bias)
+        keys, values, labels = (x.flatten(0, 1)[slots] for x in (self.keys, self.values, self.labels))
+        return as_pairs(keys, values, labels, bias)
 
 
 class Choice(NamedTuple):

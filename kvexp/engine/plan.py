@@ -145,5 +145,6 @@ def _spans(prefixes: Prefixes, sequences: list[Sequence]) -> list[_Span]:
         caches, readers, indices = np.array(entries).T
         table = np.full((np.ptp(caches) + 1, np.ptp(readers) + 1), -1)
         table[caches - caches.min(), readers - readers.min()] = indices
-        spans.append(_Span(pool, *(slice(int(x.min()), int(x.max()) + 1) for x in (caches, readers)), table))
+        some_caches, some_readers = (slice(int(x.min()), int(x.max()) + 1) for x in (caches, readers))
+        spans.append(_Span(pool, some_caches, some_readers, table))
     return spans

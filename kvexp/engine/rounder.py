@@ -146,7 +146,7 @@ class Delayed(Rounder):
 
 
 def rounders(tails: Tails, sequences: list[Sequence], counts: np.ndarray) -> tuple[list[OnWrite], list[Delayed]]:
-    alike = defaultdict(list)
+    alike: dict[tuple, list[int]] = defaultdict(list)
     for index, sequence in enumerate(sequences):
         if rounding := sequence.rounding:
             alike[rounding.quantiser, *(x is None or x.shape for x in rounding.scales)].append(index)

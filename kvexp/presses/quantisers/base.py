@@ -2,6 +2,7 @@
 
 import logging
 import math
+from functools import cache
 from typing import Annotated, ClassVar, Self
 
 import torch
@@ -62,7 +63,7 @@ class Quantiser(Component):
                 f"quant.residual={self.residual} must be one or more whole groups of {self.key_group} keys"
             )
         if not self.rounded_layers(architecture):
-            log.warning("quant.exact_layers=%d leaves no layer of this model to quantise.", self.exact_layers)
+            _note_idle(self.exact_layers, architecture.name)
         for kind in KINDS:
             self._try(kind, architecture.head_dim)
         return self
@@ -106,3 +107,8 @@ class Quantiser(Component):
                 f"{self.title} rounds a token's {kind} differently beside other tokens, so an answer would depend on "
                 "its batch. Take statistics over the last axis, or over the context in `scale`, and draw no noise"
             )
+
+
+@cache  # once, for all the cells of a grid
+def _note_idle(exact_layers: int, model: str) -> None:
+    log.warning("quant.exact_layers=%d leaves no layer of %s to quantise.", exact_layers, model)
