@@ -90,7 +90,7 @@ def measure(job: dict) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quantised", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--length", type=int, default=2048)
+    parser.add_argument("--length", type=int, default=1024)
     parser.add_argument("--native", action="store_true", help="do not hold the two sides to AVX2")
     parser.set_defaults(seed=0, breakdown=False, repeats=1)
     options = parser.parse_args()
