@@ -20,8 +20,8 @@ TEXT, QUESTIONS = text(150), ["Who?", "And what does the mill keep?"]
 EVICTING = "press.compression_interval=2 press.target_size=20"
 
 
-def test_the_five_lines_of_the_docs(capsys):
-    code = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/library.md").read_text(), re.S)[1]
+def test_the_five_lines_of_the_readme(capsys):
+    code = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "README.md").read_text(), re.S)[1]
     assert len(list(filter(None, code.splitlines()))) == 5
     exec(code, {})
     printed = capsys.readouterr().out

@@ -71,7 +71,7 @@ def test_memory_is_linear_in_the_question(tiny):
         events = sorted(profile.events(), key=lambda event: event.time_range.start)
         return max(torch.tensor([event.self_cpu_memory_usage for event in events]).cumsum(0))
 
-    assert 0 < peak(3500) <= 20 * peak(350)  # quadratic growth would give 100; pages and chunks come in steps
+    assert 0 < peak(2400) <= 10 * peak(240)  # memory comes in pages of 256 tokens, so the shorter nearly fills one
 
 
 def test_a_decoding_press_reserves_its_budget_and_not_its_answers(endless, batches, monkeypatch):
