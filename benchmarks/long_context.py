@@ -24,6 +24,7 @@ def added_bytes(length: int) -> int:
     with tempfile.TemporaryDirectory() as folder:
         lab = Lab(save_model(Path(folder, "tiny"), max_position_embeddings=2 * length + 100))
         needs = overrides(save_checkpoints(Path(folder, "checkpoints")))
+        needs["attention_matching"] = "budget=600"  # its least squares are quadratic in the keys that it keeps
         specs = [f"{press} {needs[press]}" for press in PRESETS]
         lab.grid(specs, [make_row(text(100), max_new_tokens=2)])
         before = peak_bytes("cpu")

@@ -57,6 +57,7 @@ def test_no_press_builds_a_whole_attention_matrix(tmp_path):
     shape = {"num_hidden_layers": 2, "num_attention_heads": 1, "num_key_value_heads": 1}
     lab = Lab(save_model(tmp_path / "tiny", max_position_embeddings=8192, **shape))
     needs = overrides(save_checkpoints(tmp_path / "checkpoints", SHAPE | shape), 2)
+    needs["attention_matching"] = "budget=600"  # its least squares are quadratic in the keys that it keeps
     with Largest() as largest:
         lab.grid([f"{press} {needs[press]}" for press in PRESETS], [make_row(text(6000), max_new_tokens=2)])
     assert 6000 * 32 <= largest.numel < 6000**2 / 8
