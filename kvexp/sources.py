@@ -2,10 +2,16 @@
 
 import ast
 import hashlib
+import os
+import struct
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import psutil
+
+from kvexp.errors import KvexpError
 
 
 class Code(NamedTuple):
@@ -43,7 +49,21 @@ def code_of(module: str) -> Code | None:
         files = {path, *(root / module.partition(".")[0]).rglob("*.py")}
     else:
         files = _imported_beside(path, root)
+    for file in files:
+        _refuse_stale(file, root)
     return Code(root, {file.relative_to(root).as_posix(): file.read_bytes() for file in sorted(files)})
+
+
+def _refuse_stale(file: Path, root: Path) -> None:
+    """In a notebook, the old code's answers would be stored under the edited code's key."""
+    name = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    cached, status = getattr(sys.modules.get(name), "__cached__", None), file.stat()
+    if not cached or sys.dont_write_bytecode or status.st_mtime < psutil.Process().create_time():
+        return
+    # The import wrote the source's time and size into the header of its bytecode (PEP 552).
+    header = Path(cached).read_bytes()[4:16] if os.access(cached, os.W_OK) else None
+    if header not in (None, struct.pack("<3I", 0, int(status.st_mtime) % 2**32, status.st_size)):
+        raise KvexpError(f"{file} has changed since it was imported. Reload {name} and what imports it, or restart")
 
 
 def _imported_beside(start: Path, root: Path) -> set[Path]:

@@ -12,7 +12,6 @@ LAYERS = [
     {"__init__", "__main__", "api"},
     {"cli"},
     {"runner"},
-    {"fitting"},
     {"library"},
     {"presses"},
     {"engine"},

@@ -55,7 +55,7 @@ def _confirm(run: "Run", files: list[Path], console: "Console") -> None:
     from kvexp.results.console import say
 
     config = run.cell.config
-    named = list(_dotted_names({**config["press"], "metric": config["dataset"].get("metric")}))
+    named = list(_dotted_names([config["press"], config.get("quant"), config["dataset"].get("metric")]))
     if not (named or files):
         return
     say(console, f"Run {run.id} uses code that is not kvexp's: {', '.join(named)}", "bold")

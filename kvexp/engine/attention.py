@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kvexp.models import kernels
-from kvexp.models.linear import onednn_is_wider, product
+from kvexp.models.linear import has_onednn, onednn_is_wider, product
 
 ALIGNMENT = 16  # CUDA's fused kernel wants a bias whose rows start at multiples of this
 LOG2_E = math.log2(math.e)
@@ -22,6 +22,7 @@ CPU_TILE = 3 * 2**19  # logits; about what the cores' caches hold
 GPU_TILE = 2**27
 CAUSAL_ROWS = 192  # taller tiles waste work above the diagonal
 WINDOW_ROWS = 512
+FEW_ROWS = 16
 # Not cuDNN's, which builds a plan for every new length, and that takes longer than the prefill.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
@@ -101,8 +102,10 @@ def attend(
 
 
 def attend_fused(layer: Logits, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Attended:
-    """In one call, where there is a kernel for it. `bias` broadcasts against `[head, group, row, key]`."""
-    if not _is_fused(layer, queries):
+    """All heads at once. `bias` broadcasts against `[head, group, row, key]`."""
+    # The CPU's kernel takes the rows of one mask at a time. Where those are few, whole products are faster.
+    is_thin = bias is not None and bias.shape[1] > 1 and queries.shape[2] < FEW_ROWS and has_onednn(queries)
+    if not _is_fused(layer, queries) or (is_thin and queries[..., 0].numel() * keys.shape[1] <= 4 * CPU_TILE):
         return _tiled(layer, queries, keys, values, False, None, bias, None)
     # The kernels read the keys once for each group, and are at their best with many rows.
     shape = queries.shape[1:3]
@@ -152,8 +155,8 @@ def _is_fused(layer: Logits, queries: Tensor) -> bool:
 
 def _fills_tiles(queries: Tensor, n_keys: int) -> bool:
     """Whether one head has enough work to repay a Python call of its own."""
-    n_queries = queries.shape[1] * queries.shape[2]
-    return n_queries >= 16 and n_keys >= 192 and n_queries * n_keys >= 2**15
+    _, group, n_rows, _ = queries.shape
+    return n_rows >= FEW_ROWS and n_keys >= 192 and group * n_rows * n_keys >= 2**15
 
 
 def _aligned(bias: Tensor) -> Tensor:

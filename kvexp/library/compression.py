@@ -160,10 +160,11 @@ def _stored(
     else:
         has_text = len(prompt.tokens) > prompt.n_prefix
         shared = rounded_cache(members, prompt.tokens, quantiser, parts["footprint"].model.architecture, has_text)
+    share = (time.perf_counter() - began) / len(found)
     for parts in found.values():
         if quantiser and shared.rounding:
             parts["footprint"] = parts["footprint"].quantised(quantiser, shared.rounding)
-        parts["seconds"] = parts["seconds"] | {"compress": parts["seconds"]["compress"] + time.perf_counter() - began}
+        parts["seconds"] = parts["seconds"] | {"compress": parts["seconds"]["compress"] + share}
     return {policy: CompressedCache(tokens=prompt.tokens, shared=shared, **parts) for policy, parts in found.items()}
 
 

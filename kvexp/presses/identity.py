@@ -62,6 +62,12 @@ def users_digest(value: Any) -> str | None:
     return _digest(own)[:8] if own else None
 
 
+def part_versions(press: Press) -> dict[str, str]:
+    """By class, a hash of its code, so that runs with other options can be told to be of one version."""
+    versions = {f"{cls.__module__}.{cls.__qualname__}": _digest(_reached(cls))[:8] for cls in _classes(press)}
+    return {} if press == Press() else versions | {"Press": _frame_digest(_FRAME)[:8]}
+
+
 def _members(value: Any) -> dict[str, Any]:
     if isinstance(value, Component):
         return dict(value)
@@ -76,12 +82,16 @@ def _lineage(cls: type) -> list[type]:
 
 
 def _users_classes(value: Any) -> Iterator[type]:
+    return (cls for cls in _classes(value) if not is_built_in(cls))
+
+
+def _classes(value: Any) -> Iterator[type]:
     if isinstance(value, type | Component):
-        yield from (cls for cls in _lineage(value if isinstance(value, type) else type(value)) if not is_built_in(cls))
+        yield from _lineage(value if isinstance(value, type) else type(value))
     if not isinstance(value, type) and (isinstance(value, Component) or dataclasses.is_dataclass(value)):
         value = list(_members(value).values())
     for item in value if isinstance(value, tuple | list) else ():
-        yield from _users_classes(item)
+        yield from _classes(item)
 
 
 def _digest(reached: dict[Name, list[str]]) -> str:

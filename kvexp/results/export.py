@@ -41,7 +41,7 @@ def export(store: Store, run_id: str, destination: Path) -> list[Path]:
         subsets[_subset(dataset, row)].append(line)
     folders = []
     for subset, lines in subsets.items():
-        config = _config(run, subset, lines)
+        config = _config(run, subset, lines) | {"device": ", ".join(progress.devices)}
         files = {
             # Unchanged, as it is for rescoring. With CRLF line ends, a lone carriage return gets quoted too.
             "predictions.csv": _predictions(run, lines).to_csv(index=False, lineterminator="\r\n"),
@@ -71,11 +71,11 @@ def _config(run: Run, subset: str | None, lines: Sequence[_Line]) -> dict[str, A
     name, ratio = config["dataset"]["name"], config["ratio"]
     if name == "longbench" and subset and subset.endswith("_e"):
         name = "longbench_e"
+    options = config["press"] | _beyond_kvpress(config)
     return {
         "dataset": _DATASET_NAMES.get(name, name),
         "data_dir": subset,
         "model": config["model"]["name"],
-        "device": config["model"].get("device"),
         "press_name": run.cell.press,
         "compression_ratio": fmean(line.achieved_ratio for line in lines) if ratio is None else float(ratio),
         "key_channel_compression_ratio": config["press"].get("key_channel_compression_ratio"),
@@ -84,10 +84,20 @@ def _config(run: Run, subset: str | None, lines: Sequence[_Line]) -> dict[str, A
         "max_new_tokens": config.get("max_new_tokens"),
         "max_context_length": config.get("max_context_tokens"),
         "query_aware": config.get("query_aware", False),
-        "press_init_command": f"{run.cell.press}({', '.join(f'{k}={v!r}' for k, v in config['press'].items())})",
+        "press_init_command": f"{run.cell.press}({', '.join(f'{k}={v!r}' for k, v in options.items())})",
         "seed": config.get("seed"),
         "kvexp": {"run": run.id, "rows": len(lines), "config": config},
     }
+
+
+def _beyond_kvpress(config: dict[str, Any]) -> dict[str, Any]:
+    """Settings without which a run would pass for one of kvpress's."""
+    found = {name: config.get(name) for name in ("prefill_chunk", "thinking")}
+    found |= {
+        "quant": config.get("quant", {}).get("name"),
+        "temperature": config.get("sampling", {}).get("temperature"),
+    }
+    return {name: value for name, value in found.items() if value and value != "none"}
 
 
 def _folder(destination: Path, config: dict[str, Any]) -> Path:
@@ -98,6 +108,7 @@ def _folder(destination: Path, config: dict[str, Any]) -> Path:
         config["fraction"] < 1 and f"fraction{config['fraction']:.3f}",
         config["max_context_length"] and f"max_context{config['max_context_length']}",
         config["query_aware"] and "query_aware",
+        *(f"{name}_{value}" for name, value in _beyond_kvpress(config["kvexp"]["config"]).items()),
     ]
     name, run = "__".join(filter(None, parts)).replace("/", "--"), config["kvexp"]["run"]
     earlier = destination / name / "config.yaml"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 
 import torch
 
@@ -94,7 +95,10 @@ def _count(pending: Pending, context: str) -> Counter[str]:
     replayed: dict[tuple, bool] = {}
     for cell, row, *_ in pending.tasks_of(context):
         prompt = build(row, cell.style)
-        prefill = prompt.context.tokens, cell.settings.prefill_chunk and cell.key
+        prefill = (
+            prompt.context.tokens,
+            cell.settings.prefill_chunk and (cell.press.unquantised, cell.policy.ratio, cell.policy.pairs),
+        )
         scorers = cell.press.scorers(cell.policy.budget(len(prompt.context.tokens)))
         replayed[prefill] = replayed.get(prefill, False) or any(isinstance(s, ContextScorer) for s in scorers)
         counts["new"] += 0 if row.is_fed else prompt.max_new_tokens
@@ -106,12 +110,14 @@ def _count(pending: Pending, context: str) -> Counter[str]:
 def _seconds(store: Store, model: ModelSettings, work: dict[str, int], n_answers: int) -> float | None:
     """At the stored results' pace: by context token for prefills and replays, and by new token for the rest."""
 
-    def machine(settings: dict) -> tuple:
-        return settings.get("revision"), settings.get("dtype"), settings.get("device", "").partition(":")[0]
+    def weights(settings: dict) -> tuple:
+        return settings.get("revision"), settings.get("dtype")
+
+    device = model.device.partition(":")[0]
 
     seconds, tokens, n_results = defaultdict[str, float](float), defaultdict[str, float](float), 0
-    timed = [run for run in store.runs() if machine(run.cell.config["model"]) == machine(model.model_dump())]
-    for run in timed[-TIMED_RUNS:]:
+    timed = [run for run in store.runs() if weights(run.cell.config["model"]) == weights(model.model_dump())]
+    for run in islice((run for run in reversed(timed) if store.progress(run).devices == [device]), TIMED_RUNS):
         rows = list({row.answer_key: row for row in run.rows}.values())
         sharing = Counter(row.context_key for row in rows)  # a context's time is divided among its rows
         for row, result in store.results(run.cell.key, rows[:: len(rows) // TIMED_ROWS + 1]):

@@ -15,7 +15,7 @@ from kvexp.library.policy import Policy, prompt_style
 from kvexp.models.architecture import Architecture
 from kvexp.models.prompts import PromptStyle
 from kvexp.presses.catalog import bind_press, press_of
-from kvexp.presses.identity import identity, users_code, users_digest
+from kvexp.presses.identity import identity, part_versions, users_code, users_digest
 from kvexp.presses.press import Press
 from kvexp.results.store.records import CellRecord
 from kvexp.results.store.runs import digest
@@ -101,6 +101,7 @@ class Cell:
             baseline_key=replace(self, settings=uncompressed, press=Press()).key,
             twin_key=replace(self, press=self.press.unadjusted).key if self.press.adjusters else None,
             code=users_digest(self.press) or "",
+            parts=part_versions(self.press),
             source=digest([(path, text.hex()) for path, text in self.source.items()]) if self.source else "",
             folder=os.getcwd(),
         )

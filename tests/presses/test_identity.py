@@ -2,12 +2,16 @@
 
 import importlib
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from kvexp.errors import KvexpError
 from kvexp.presses import identity as identities
 from kvexp.presses.catalog import build_press
-from kvexp.presses.identity import identity, users_code, users_digest
+from kvexp.presses.identity import identity, part_versions, users_code, users_digest
+from kvexp.results.analysis.runs import latest
+from kvexp.sources import code_of
 from tests.support.runs import PRESETS, settings_for
 
 SOME = ["no_press", "knorm", "snapkv", "adakv_snapkv", "tova", "kvzip", "kvgrad", "think", "decoding_snapkv"]
@@ -121,3 +125,28 @@ def test_an_edit_of_a_users_code(tmp_path, monkeypatch, edit):
     edit("presses.scorers.kvcompose", "x.amax(dim)", "x.amin(dim)")
     assert changed() == [(True, False), neither, neither]
     assert users_digest(built("kvzip")) is None
+
+
+def test_a_comparison_drops_the_runs_of_edited_code_and_no_others(edit):
+    def run(spec, ratio):
+        cell = SimpleNamespace(press="mine", config={"ratio": ratio, "spec": spec}, parts=part_versions(built(spec)))
+        return SimpleNamespace(cell=cell, row_set="rows")
+
+    stale, other = run("knorm", 0.9), run("tova", 0.9)
+    edit("presses.scorers.simple", "return -layer.keys", "return layer.keys")
+    fresh = run("knorm", 0.5)
+    assert latest([stale, other, fresh]) == [other, fresh]
+
+
+def test_a_file_that_was_edited_but_not_reloaded_is_refused(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    (tmp_path / "stale_press.py").write_text("import stale_part")
+    (tmp_path / "stale_part.py").write_text("POWER = 2")
+    press = importlib.import_module("stale_press")
+    (tmp_path / "stale_part.py").write_text("POWER = 2.5")
+    importlib.reload(press)
+    with pytest.raises(KvexpError, match="Reload stale_part"):
+        code_of("stale_press")
+    importlib.reload(press.stale_part)
+    assert code_of("stale_press").files["stale_part.py"] == b"POWER = 2.5"

@@ -12,7 +12,7 @@ def cell(press="kvzip", ratio=0.5, *, seed=None, quant=None, code="", **settings
     made = make_cell(press, ratio, **settings)
     config = made.config | {"seed": seed or 0, "quant": {"name": quant or "none"}}
     key = made.key + "".join(f"/{part}" for part in (seed, quant, code) if part not in (None, ""))
-    return replace(made, key=key, config=config, code=code)
+    return replace(made, key=key, config=config, code=code, parts={press: code} if code else {})
 
 
 def study(store, rows, outcomes, **common):

@@ -113,6 +113,13 @@ def test_export_writes_the_leaderboards_layout(store, command):
     ]
 
 
+def test_export_does_not_pass_a_quantised_run_off_as_the_baseline(store, command):
+    run = one_run(store, make_cell("no_press", 0, quant={"name": "kivi2"}), make_rows(["a"], 1), [100])
+    folder = Path(command("export", run).strip())
+    assert folder.name == "synthetic__tiny__no_press__0.00__quant_kivi2"
+    assert "quant='kivi2'" in yaml.safe_load((folder / "config.yaml").read_text())["press_init_command"]
+
+
 def test_export_names_a_threshold_run_by_its_threshold_and_gives_the_achieved_ratio(store, command):
     run = one_run(store, make_cell("kvzap_mlp", None, options={"threshold": -4}), make_rows(["a"], 1), [100])
     folder = Path(command("export", run).strip())

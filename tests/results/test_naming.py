@@ -33,6 +33,12 @@ def test_an_option_is_named_only_for_the_press_in_which_it_varies():
     assert differing(cells) == ["press.window"]
 
 
+def test_a_setting_that_only_some_cells_have_makes_a_curve_of_its_own():
+    cells = [make_cell("snapkv"), make_cell("snapkv", options={"transform": "ThinK"}), make_cell("kvzip")]
+    assert [series for _, series in run_names(cells)] == ["snapkv", "snapkv transform=ThinK", "kvzip"]
+    assert differing(cells) == ["press.transform"]
+
+
 def test_a_setting_that_is_off_is_left_out_and_a_quantiser_is_always_named():
     cells = [make_cell(options={"chunk": size}, quant={"name": "fp8"}, margin=size) for size in (None, 128)]
     assert names(*cells) == ["kvzip ratio=0.5 quant=fp8", "kvzip ratio=0.5 quant=fp8 chunk=128"]

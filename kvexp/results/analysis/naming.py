@@ -18,6 +18,7 @@ _OPERATIONAL = re.compile(
 )
 _NOT_LISTED = ("press", "press.name", "ratio")  # a run's name always starts with these
 _SHORT = {DEMOTION: "demotion", QUANT: "quant", "model.name": "model", "dataset.name": "dataset"}
+_OPEN = ("press.", "quant.", "model.config.")  # a command may add keys there
 _FIRST = ("model.name", "dataset.name")
 _MAX_VALUE_LENGTH = 48
 # The first of these that a cell sets says how hard it compresses: its curve runs along that setting.
@@ -66,7 +67,7 @@ def differing(cells: Sequence[CellRecord]) -> list[str]:
     A press's options count only where they vary within that press, or every option of a mixed grid would.
     """
     seen: dict[tuple[str, str], set[str]] = defaultdict(set)
-    for values in map(decisive, cells):
+    for values in _completed(list(map(decisive, cells))):
         for key, value in values.items():
             if key not in _NOT_LISTED:
                 seen[key, _scope(key, values)].add(repr(value))
@@ -78,7 +79,7 @@ def run_names(cells: Sequence[CellRecord], pooled: bool = False) -> list[tuple[s
 
     A `pooled` cell stands for all its seeds, in a table that names a user's code only if it has two versions of it.
     """
-    flat = [settings(cell) for cell in cells]
+    flat = _completed([settings(cell) for cell in cells])
     amounts = [amount_name(amount(cell)) for cell in cells]
     extras = [
         [f"demotion={values[DEMOTION]:g}" if values.get(DEMOTION) else ""]
@@ -145,6 +146,14 @@ def _flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat |= _flatten(value, f"{prefix}{key}.")
     return flat
+
+
+def _completed(flat: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """With None for a key that was added, as by `+press.transform=`, to only some cells of its scope."""
+    added = {(key, _scope(key, values)): None for values in flat for key in values if key.startswith(_OPEN)}
+    return [
+        values | {k: None for k, scope in added if k not in values and scope == _scope(k, values)} for values in flat
+    ]
 
 
 def _short(key: str) -> str:

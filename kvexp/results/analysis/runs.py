@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 
 from kvexp.results.analysis.intervals import Differences, correct
-from kvexp.results.analysis.naming import amount, decisive, facets, run_names
+from kvexp.results.analysis.naming import amount, decisive, run_names
 from kvexp.results.analysis.pairing import is_baseline, partner, seedless
 from kvexp.results.analysis.summary import SUMMARY_VERSION, Summary, summarise
 from kvexp.results.analysis.values import MEASURES, Problems, Values
@@ -113,8 +113,8 @@ def analyse(store: Store, runs: Sequence[Run]) -> list[Analysis]:
 
 def latest(runs: Sequence[Run]) -> list[Run]:
     """Of one press's runs, oldest first, those in the last version of the user's code and of kvexp's."""
-    codes = {facets(run.cell)["quant"]: run.cell.code for run in runs}  # a quantiser may be the user's too
-    current = [run for run in runs if run.cell.code == codes[facets(run.cell)["quant"]]]
+    versions = {part: version for run in runs for part, version in run.cell.parts.items()}
+    current = [run for run in runs if run.cell.parts.items() <= versions.items()]
     return list({(repr(decisive(run.cell)), run.row_set): run for run in current}.values())
 
 

@@ -52,6 +52,7 @@ class CellRecord:
     baseline_key: str  # key of the uncompressed cell with the same model and prompts; it may never have run
     twin_key: str | None  # key of the same cell without demotion; None when demotion is off
     code: str = ""  # hash of the user's own code in the press, which tells its versions apart; empty if it has none
+    parts: dict[str, str] = field(default_factory=dict)  # by class of the press's parts, built-in too: its code's hash
     source: str = ""  # key of the user's files, the press's and the metric's, for `Store.source`
     folder: str = ""  # the working folder, from which relative paths in `config` start
 

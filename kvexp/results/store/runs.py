@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,6 +47,11 @@ class Progress:
     @property
     def complete(self) -> bool:
         return self.finished == self.total
+
+    @property
+    def devices(self) -> list[str]:
+        """The kinds that computed its rows, which need not be the last command's."""
+        return sorted(set(re.findall(r"\b(?:cpu|cuda|mps)\b", self.made_with.get("device", ""))))
 
     @property
     def status(self) -> str:
