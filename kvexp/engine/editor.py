@@ -1,6 +1,6 @@
 """Several sequences' caches at once, for a press that evicts while it decodes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from operator import itemgetter
@@ -19,6 +19,8 @@ from kvexp.engine.rounding import Rounding, right_aligned, stacked
 from kvexp.engine.sequence import Sequence
 from kvexp.models.model import QKV
 
+MOST_SLOTS = 2**15  # edited at once; an edit copies a shared cache for each of its readers
+
 
 class Fed(NamedTuple):
     """What a pass fed to some sequences."""
@@ -36,11 +38,13 @@ class CacheEditor:
 
     def split(self, keys: Iterable[Hashable]) -> list[tuple[list[int], "CacheEditor"]]:
         """The sequences that have equal keys and can be rewritten together, with their indices. None skips one."""
-        found = defaultdict(list)
+        found, slots = defaultdict(list), Counter[Hashable]()
         for index, (sequence, key) in enumerate(zip(self.sequences, keys, strict=True)):
             reader = self.group.prefixes.readers.get(sequence)
             if key is not None:
-                found[key, reader and reader.pool].append(index)
+                kind = key, reader and reader.pool
+                found[kind, slots[kind] // MOST_SLOTS].append(index)
+                slots[kind] += self.group.tails.lengths[sequence] + (sequence.start if reader else 0)
         return [(same, CacheEditor(self.group, [self.sequences[i] for i in same])) for same in found.values()]
 
     def rewrite(self, edit: Callable[[int, Pairs], Pairs]) -> None:

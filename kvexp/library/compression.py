@@ -53,8 +53,7 @@ def prefill(model: Model, prompter: Prompter, prompt: Prompt, policies: Collecti
     """Without `policies`, it holds the queries and hidden states that later scorers read, if there is room."""
     architecture, n_tokens = model.architecture, len(prompt.context.tokens)
     needed, room = architecture.cache_bytes(n_tokens, model.dtype.itemsize), room_for_cache(model)
-    if needed > room and model.device.type != "cuda":
-        raise MemoryError  # the system would kill the process rather than refuse it the memory
+    _require(model, needed, room)
     context = _context(prompter, prompt)
     if policies is None:
         layers = (architecture.layers[number] for number in architecture.compressible)
@@ -124,7 +123,11 @@ def _share(
         members = groups.setdefault(tensors, {})
         members.setdefault(mask, cache)
         found.setdefault(tensors, {})[policy] = parts | {"member": list(members).index(mask)}
-    for tensors, members in groups.items():
+    for number, (tensors, members) in enumerate(groups.items()):
+        if number:  # each takes a copy of its own
+            model = next(iter(found[tensors].values()))["footprint"].model
+            held = sum(pairs.keys.nbytes + pairs.values.nbytes for pairs in next(iter(members.values())).layers)
+            _require(model, 2 * held, room_for_cache(model))
         try:
             caches |= _stored(prompt, list(members.values()), found[tensors])
         except KvexpError as error:
@@ -166,6 +169,11 @@ def _stored(
             parts["footprint"] = parts["footprint"].quantised(quantiser, shared.rounding)
         parts["seconds"] = parts["seconds"] | {"compress": parts["seconds"]["compress"] + share}
     return {policy: CompressedCache(tokens=prompt.tokens, shared=shared, **parts) for policy, parts in found.items()}
+
+
+def _require(model: Model, n_bytes: int, room: int) -> None:
+    if n_bytes > room and model.device.type != "cuda":
+        raise MemoryError  # the system would kill the process rather than refuse it the memory
 
 
 def _reason(error: KvexpError) -> str:

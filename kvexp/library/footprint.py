@@ -29,6 +29,7 @@ class Footprint:
     demoted: Tensor | None
     pair_share: float  # of each pair's channels
     prefill_pairs: int | None  # the most that a chunked prefill held
+    later: Tensor | int = 0  # [layer], of `counts`: pairs that came after the press, and are whole and without a bias
     prices: Prices | None = None  # of a quantised cache
     tally: Tally | None = None
 
@@ -53,7 +54,8 @@ class Footprint:
     @property
     def achieved_ratio(self) -> float:
         possible = self.counts.numel() * self.n_seen
-        return 1 - int(self.counts.sum()) * self.pair_share / possible if possible else 0.0
+        held = self.pair_share * self.counts.sum(1).double() + (1 - self.pair_share) * self.later
+        return 1 - float(held.sum()) / possible if possible else 0.0
 
     @cached_property
     def share(self) -> Tensor:
@@ -95,13 +97,16 @@ class Footprint:
             keep[layer, heads, origins[heads, slots]] = True
         counts = torch.stack([(origins >= 0).sum(1) for origins in kept])
         held = replace(self, keep=keep, counts=counts, tally=sequence.tallies[-1] if self.prices else None)
-        return replace(held, n_seen=self.n_seen + n_fed, floors=self.floors + floors)
+        later = torch.stack([(origins >= sequence.start).sum() for origins in kept]).double()
+        return replace(held, later=later, n_seen=self.n_seen + n_fed, floors=self.floors + floors)
 
     def _bytes(self, pairs: Tensor, tallies: list[Tally], n_tokens: int) -> int:
         """With `pairs[layer]` in the compressible layers, or the largest of a quantised cache's `tallies`."""
         architecture, itemsize = self.model.architecture, self.model.dtype.itemsize
         others = [number for number in range(len(architecture.layers)) if number not in architecture.compressible]
-        compressible = self.prices.most(tallies) if self.prices else float((pairs * self.pair_bytes).sum())
+        pressed = pairs.minimum(self.counts.sum(1) - self.later)
+        exact = pressed * self.pair_bytes + (pairs - pressed) * 2 * architecture.head_dim * itemsize
+        compressible = self.prices.most(tallies) if self.prices else float(exact.sum())
         return round(compressible) + architecture.cache_bytes(n_tokens, itemsize, others)
 
 

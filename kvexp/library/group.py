@@ -40,7 +40,7 @@ class PrefixGroup:
         self.model, self.prompter = model, prompter
         self.prompts: dict[GenerationRequest, Prompt] = {}  # of the requests that have not finished
         self.alone = False  # its prefill ran out of memory beside a batch
-        self.cache_bytes: dict[int, int] = {}  # by cache, since groups may share one
+        self.cache_bytes: dict[object, int] = {}  # by cache, since groups may share one
         self._resumed: dict[GenerationRequest, tuple[int, ...]] = {}
         self._running: dict[GenerationRequest, _Running] = {}
         self._readers: dict[Sequence, list[_Running]] = {}  # of the sequences that have not ended
@@ -81,9 +81,11 @@ class PrefixGroup:
         """What it may come to hold beside the shared cache. Under an evictor, that is a cache of its own."""
         reader, architecture = self._readers[sequence][0], self.model.architecture
         n_tokens = len(sequence.question) + min(sequence.max_new_tokens, max(RESERVED_TOKENS, 2 * len(sequence.tokens)))
+        n_queries, itemsize = 0, self.model.dtype.itemsize
         if sequence.evictor is not None and (rule := reader.request.policy.press.decoding):
-            n_tokens = rule.most_pairs(reader.footprint.n_seen + n_tokens)
-        return architecture.cache_bytes(n_tokens, self.model.dtype.itemsize)
+            n_queries, n_tokens = min(n_tokens, rule.most_queries), rule.most_pairs(reader.footprint.n_seen + n_tokens)
+        queries = architecture.cache_bytes(n_queries, itemsize, architecture.compressible) * architecture.group // 2
+        return architecture.cache_bytes(n_tokens, itemsize) + queries
 
     def start(self, most_followers: int) -> tuple[list[Bundle], list[Failure]]:
         made = compress_prompt(self.model, self.prompter, next(iter(self.prompts.values())), self.unmade)
@@ -96,7 +98,7 @@ class PrefixGroup:
             if reason := next((cache for cache in caches.values() if isinstance(cache, str)), None):
                 failures.append(Failure(request, reason))
                 continue
-            self.cache_bytes |= {id(cache.shared): n_copies * cache.shared.nbytes for cache in caches.values()}
+            self.cache_bytes |= {cache.shared.key: n_copies * cache.shared.nbytes for cache in caches.values()}
             own, share = caches[request.policy], (request.policy in made) / n_sharing[request.policy]
             seconds = defaultdict(float, {phase: value * share for phase, value in own.seconds.items()})
             running = self._running[request] = _Running(request, prompt, own.footprint, seconds, caches)

@@ -161,6 +161,10 @@ class Prompter:
             opened=reasoning.opened_by(suffix[-1]) if thinks else "",
         )
 
+    def thinks(self, style: PromptStyle) -> bool:
+        """Whether replies start with reasoning, and so without their answer prefix."""
+        return self._frame(style, None, ())[1]
+
     def _is_chat(self, style: PromptStyle) -> bool:
         if style.chat_template and not self._template.exists:
             self._tell("This model has no chat template, so the text is fed bare.")

@@ -107,7 +107,8 @@ class _Reader:
         self.candidates.append(pairs)
         for scorer, table in self.tables.items():
             if scorer.reads == "hidden" or scorer.needs_own_queries:  # a token keeps the score that it came with
-                table[row, :, start : chunk.next_position] = _checked(scorer, chunk)
+                own = scorer.for_chunk(start == 0, chunk.next_position == len(self.prompt.tokens))
+                table[row, :, start : chunk.next_position] = _checked(own, chunk)
                 continue
             counts = pairs.keep.sum(1).tolist()
             even = min(counts) == max(counts)
@@ -126,7 +127,12 @@ class _Reader:
         )
         n_question = self.prompt.n_question_before(n_read)
         counts, which = valid.sum(2).unique(return_inverse=True)
-        ranks = [self.scorer.protection(count, min(count, n_question), floors) for count in counts.tolist()]
+        if self.scorer.reads == "hidden":  # its window is a share of the context, and not of the survivors
+            ends = self.scorer.ends(len(self.prompt.tokens), n_question)
+            ranks = [ends.ranks(count, Counter()) for count in counts.tolist()]
+            floors.update(ends.floors)
+        else:
+            ranks = [self.scorer.protection(count, min(count, n_question), floors) for count in counts.tolist()]
         return Scores(
             scorer=self.scorer,
             raw=table.gather(2, origins),

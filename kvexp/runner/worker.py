@@ -79,7 +79,8 @@ class Worker:
         maps: dict[tuple, ContextMap],
     ) -> GenerationRequest:
         cell = self.cells[task.cell_key]
-        settings, row = cell.settings, _next_turn(task.row, cell.settings, replies)
+        prefix = "" if replies and self.scheduler.prompter.thinks(cell.style) else task.row.answer_prefix
+        settings, row = cell.settings, _next_turn(task.row, cell.settings, replies, prefix)
         is_last = len(row.history) == len(task.row.history)
         request = GenerationRequest(
             row=row,
@@ -150,14 +151,14 @@ class Worker:
         )
 
 
-def _next_turn(row: Row, settings: Settings, replies: Mapping[int, str]) -> Row:
+def _next_turn(row: Row, settings: Settings, replies: Mapping[int, str], prefix: str) -> Row:
     """The row with its history filled in, or else the first earlier turn that the model has yet to answer."""
     history: list[tuple[str, str]] = []
     for turn, (question, reference) in enumerate(row.history):
         if reference and settings.history == "reference":
             history.append((question, reference))
         elif turn in replies:
-            history.append((question, ("" if settings.thinking else row.answer_prefix) + replies[turn]))
+            history.append((question, prefix + replies[turn]))
         else:
             return replace(row, question=question, history=tuple(history), turn=turn, metric="none")  # never fed
     return row if tuple(history) == row.history else replace(row, history=tuple(history))

@@ -123,3 +123,14 @@ def test_it_has_no_effect_where_the_context_stays_whole(tiny):
     for spec in ("no_press", "decoding_knorm", "knorm ratio=0"):
         assert tiny.cell(f"{spec} prefill_chunk=8").key == tiny.cell(spec).key
     assert tiny.cell("knorm prefill_chunk=8").key != tiny.cell("knorm").key
+
+
+def test_compactor_scores_the_tokens_at_the_seams_of_chunks(tiny):
+    prompt = context_tokens(tiny, ROW)
+    scores = chunked.compress_in_chunks(pressed(tiny, "compactor", 40), tiny.model, prompt, Budget(0.5))[1].scores
+    assert (scores[..., 8:-4] != 0).all() and not scores[..., :8].any()
+
+
+def test_fastkvzips_window_is_a_share_of_the_whole_context(tiny, needs):
+    result = tiny.one(f"fastkvzip {needs['fastkvzip']} press.window_ratio=0.2 ratio=0.7 prefill_chunk=10", ROW)
+    assert mask_of(result)[..., -20:].all()

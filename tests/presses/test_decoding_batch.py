@@ -9,10 +9,14 @@ from kvexp.engine import forcing, tails
 from kvexp.engine.decode import Decoder
 from kvexp.presses import Scorer
 from kvexp.presses.decoding import threshold
+from kvexp.presses.decoding.cut import Cut
 from kvexp.presses.scorers import RKV
 from kvexp.presses.scoring import score_context
 from tests.engine.caches import ContextTokens, finish, pressed, tokens
+from tests.support.families import FAMILIES
+from tests.support.models import save_model
 from tests.support.naive import Naive
+from tests.support.runs import Lab, make_row, text
 
 CUT = "press.compression_interval=5 press.target_size=14"
 PROMPTS = [(tokens(30), tokens(4, 1)), (tokens(3, 2), tokens(2, 3)), (tokens(30, 4), tokens(19, 5))]
@@ -57,7 +61,8 @@ def assert_naive(naive, context, sequence, hidden):
 
 @pytest.mark.parametrize("protect", [False, True])
 def test_periodic_cuts(tiny, tiny_folder, protect):
-    spec = f"decoding_knorm press.while_decoding.scorer={__name__}.Parity {CUT} press.n_recent=3 press.protect_prompt={protect}"
+    spec = f"decoding_knorm press.while_decoding.scorer={__name__}.Parity {CUT} press.n_recent=3"
+    spec += f" press.protect_prompt={protect}"
     sequences = finish(tiny.model, [pressed(tiny, spec, *prompt, 30) for prompt in PROMPTS])
     for (context, question), sequence in zip(PROMPTS, sequences, strict=True):
         n_prompt, n_passes, peak = len(context + question), 0, 0
@@ -71,7 +76,7 @@ def test_periodic_cuts(tiny, tiny_folder, protect):
                 for mask, worth in zip(hidden.flatten(0, 1), scores.flatten(0, 1), strict=True):
                     alive = [t for t in range(end) if not mask[end, t]]
                     sure = alive[-3:] + [t for t in alive[:-3] if t < n_prompt and protect][:10]
-                    mask[end:, sorted(alive, key=lambda t: (t not in sure, -worth[t]))[14:]] = True  # noqa: B023
+                    mask[end:, sorted(alive, key=lambda t: (t not in sure, -worth[t]))[14:]] = True
         assert_naive(Naive(tiny_folder), context, sequence, hidden)
         assert sequence.peak_pairs == peak
         assert bool(sequence.evictor.floors["long_prompt"]) == (protect and n_prompt > 10)
@@ -127,6 +132,38 @@ def test_a_fault_on_one_row_spares_those_cut_with_it(tiny):
     while decoder.live:
         decoder.step()
     assert [str(sequence.error) for sequence in sequences] == ["None", "layer 0: a score is NaN", "None"]
+
+
+def test_a_nan_at_a_threshold_fails_its_row_alone(tiny):
+    rule, sequences = threshold.DMS(scorer=Fussy(), threshold=1), [pressed(tiny, "no_press", *p, 4) for p in PROMPTS]
+    Fussy.victim = None
+    for (context, _), sequence in zip(PROMPTS, sequences, strict=True):
+        prompt = ContextTokens(tokens=tuple(context), texts=(), encode=list)
+        sequence.evictor = rule.start(score_context(tiny.model, prompt, rule.probes()), None)
+    Fussy.victim = sequences[1].evictor.blanks[0].fingerprint
+    assert Decoder(tiny.model).admit(sequences) == [sequences[1]] and "NaN" in str(sequences[1].error)
+
+
+def test_heads_of_unequal_length_are_scored_with_their_own_sinks(tmp_path, monkeypatch):
+    lab = Lab(save_model(tmp_path, FAMILIES["gpt_oss"][0], **FAMILIES["gpt_oss"][1]))
+    spec, seen, apply = f"decoding_adakv_snapkv press.window_size=2 {CUT}", [], Cut._raw
+    monkeypatch.setattr(Cut, "_raw", lambda *given: seen.append(apply(*given)) or seen[-1])
+
+    def scores():
+        seen.clear()
+        finish(lab.model, [pressed(lab, spec, tokens(30, n), [5], 16) for n in range(8)])
+        return list(seen)
+
+    together = scores()
+    monkeypatch.setattr("kvexp.presses.decoding.cut.HEADWISE", ())
+    torch.testing.assert_close(together, scores())
+
+
+def test_think_discounts_the_contexts_pairs_alone(tiny):
+    row = make_row(text(8), max_new_tokens=30)
+    [whole], [thin] = tiny.grid(["decoding_knorm", "decoding_knorm press.transform=ThinK ratio=0.5"], [row])
+    token = whole.cache_bytes / whole.kept_per_head[0, 0]
+    assert thin.cache_bytes == thin.peak_cache_bytes == (thin.kept_per_head[0, 0] - 0.25 * thin.context_tokens) * token
 
 
 def test_rkv_equals_its_formula(tiny, monkeypatch):

@@ -30,6 +30,11 @@ class DecodingRule(Component):
         """What a head can hold, on average, of so many tokens; beside a prompt that is longer still."""
         return n_tokens
 
+    @property
+    def most_queries(self) -> int:
+        """How many tokens' queries a sequence holds at most."""
+        return 0
+
     def start(self, prefilled: Prefilled, factors: Tensor | None) -> "Eviction":
         """The state of one sequence. `factors[token]` adjust the scores of the context."""
         raise NotImplementedError

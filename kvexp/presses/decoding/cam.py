@@ -37,6 +37,10 @@ class CAM(Decoding):
             raise ValueError("CAM keeps the same tokens in all heads, so its allocator is TopK")
         return self
 
+    @property
+    def most_queries(self) -> int:
+        return super().most_queries + max(self.target_size, self.compression_interval)
+
     def start(self, prefilled: Prefilled, factors: Tensor | None) -> Eviction:
         return MergingEviction(self, blank_layers(prefilled), factors, self._known(prefilled))
 

@@ -111,7 +111,7 @@ class Cut:
             queries = self.queries[row].to(device).movedim(1, 3).flatten(0, 1)
             ends = np.repeat([member.end for member in self.members], n_heads)
             positions = on(device, ends[:, None] + np.arange(-queries.shape[2], 0))
-        for rows in self._scored_together(counts):
+        for rows in self._scored_together(number, counts):
             (sequence, head), count = divmod(int(rows[0]), n_heads), int(counts.flat[rows[0]])
             some = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else on(device, rows)
             layer = self.layer(self.members[sequence], number, pairs.map(lambda x: x[some, :count]))  # noqa: B023
@@ -123,11 +123,13 @@ class Cut:
             raw[some, :count] = found.to(device)
         return raw
 
-    def _scored_together(self, counts: np.ndarray) -> list[np.ndarray]:
+    def _scored_together(self, number: int, counts: np.ndarray) -> list[np.ndarray]:
         """Rows of the pairs. A scorer is never shown an empty slot, nor a sequence that needs no cut."""
         rows = np.arange(counts.size).reshape(counts.shape)
         wanted = (counts.max(1, keepdims=True) > self.target) & (counts > 0)
-        if type(self.scorer) in HEADWISE:
+        # A layer finds its learned sinks by taking its rows for whole sequences.
+        is_aligned = self.members[0].blanks[number].model.sinks(number) is None or not np.ptp(counts, 1).any()
+        if type(self.scorer) in HEADWISE and is_aligned:
             return [rows[wanted & (counts == count)] for count in np.unique(counts[wanted])]
         found = []
         for heads, lengths, asked in zip(rows, counts, wanted, strict=True):

@@ -12,6 +12,8 @@ from torch import Tensor
 from kvexp.engine.editor import Fed
 from kvexp.engine.layer import Layer
 from kvexp.engine.pages import on
+from kvexp.engine.sequence import Sequence
+from kvexp.errors import GuardError
 from kvexp.presses.guards import check_scores
 from kvexp.presses.scorers.base import Scorer
 
@@ -60,10 +62,10 @@ def queries(fed: Fed, numbers: list[int]) -> Tensor:
     return every.index_select(1, on(device, np.concatenate(fed.rows)))
 
 
-def token_scores(scorer: Scorer, blanks: list[dict[int, Layer]], fed: Fed, ends: list[int]) -> Tensor:
+def token_scores(scorer: Scorer, blanks: list[dict[int, Layer]], fed: Fed, sequences: list[Sequence]) -> Tensor:
     """`[layer, token, head]`: each sequence's tokens of this pass, scored as if they were all there is."""
     rows = [np.array(some) for some in fed.rows]
-    positions = [np.arange(end - len(some), end) for some, end in zip(rows, ends, strict=True)]
+    positions = [np.arange(s.position - len(some), s.position) for some, s in zip(rows, sequences, strict=True)]
     if scorer.reads == "hidden":  # it scores each token on its own, so all sequences go at once
         rows, positions = [np.concatenate(rows)], [np.concatenate(positions)]
     device, found = fed.qkvs[next(iter(blanks[0]))].keys.device, []
@@ -71,8 +73,16 @@ def token_scores(scorer: Scorer, blanks: list[dict[int, Layer]], fed: Fed, ends:
         indices = on(device, np.stack(both))
         scores = [scorer.run(_pass_layer(blank, fed, indices, int(both[1][-1]) + 1)) for blank in layers.values()]
         found.append(torch.stack([x.to(device) for x in scores]))
-        check_scores(found[-1], (len(layers), fed.qkvs[next(iter(layers))].keys.shape[1], len(both[0])), list(layers))
-    return torch.cat(found, 2).mT
+        shape = len(layers), fed.qkvs[next(iter(layers))].keys.shape[1], len(both[0])
+        check_scores(found[-1].nan_to_num(), shape, list(layers))
+    joined = torch.cat(found, 2)
+    for sequence, some in zip(sequences, packed(fed), strict=True) if joined.isnan().any() else ():
+        own = joined[..., some.start : some.stop]
+        try:
+            check_scores(own, own.shape, list(blanks[0]))
+        except GuardError as error:  # that sequence's alone
+            sequence.error = error.with_traceback(None)
+    return joined.mT
 
 
 def _pass_layer(blank: Layer, fed: Fed, indices: Tensor, end: int) -> Layer:

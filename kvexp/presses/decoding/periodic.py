@@ -42,6 +42,10 @@ class Decoding(DecodingRule):
         target = self.target_size if ratio is None else n_kept(n_tokens, ratio)
         return min(n_tokens, target + self.compression_interval)
 
+    @property
+    def most_queries(self) -> int:
+        return min(self.compression_interval, self.hidden_states_buffer_size + 1) * (self.scorer.reads == "queries")
+
     def start(self, prefilled: Prefilled, factors: Tensor | None) -> Eviction:
         return PeriodicEviction(self, blank_layers(prefilled), factors, self._known(prefilled))
 
@@ -79,7 +83,7 @@ class PeriodicEviction(Eviction):
     def observe(self, evictions: list[Self], fed: Fed, sequences: list[Sequence]) -> None:
         scorer = self.rule.scorer
         if scorer.reads == "hidden":
-            seen = passes.token_scores(scorer, [self.blanks], fed, [sequence.position for sequence in sequences])
+            seen = passes.token_scores(scorer, [self.blanks], fed, sequences)
         elif scorer.reads == "queries":
             seen = passes.queries(fed, list(self.blanks))
         else:

@@ -58,7 +58,10 @@ class DMSEviction(Eviction):
 
     def evict(self, evictions: list[Self], fed: Fed, caches: CacheEditor) -> None:
         rule, ends = self.rule, [sequence.position for sequence in caches.sequences]
-        low = passes.token_scores(rule.scorer, [eviction.blanks for eviction in evictions], fed, ends) < rule.threshold
+        low = (
+            passes.token_scores(rule.scorer, [eviction.blanks for eviction in evictions], fed, caches.sequences)
+            < rule.threshold
+        )
         rows = passes.packed(fed)
         if rule.protect_prompt:
             answering = [sequence.n_fed > len(sequence.question) for sequence in caches.sequences]

@@ -59,6 +59,10 @@ class Scorer(Component):
         """For the rare scorer that depends on the ratio: a copy with it filled in."""
         return self
 
+    def for_chunk(self, is_first: bool, is_last: bool) -> Self:
+        """For one that scores each chunk of a prefill alone: a copy that leaves out only the context's own ends."""
+        return self
+
     @property
     def core(self) -> "Scorer":
         """The scorer whose `reads`, `by_position` and `query_aware` apply. A wrapper returns what it wraps."""

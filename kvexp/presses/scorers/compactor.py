@@ -67,6 +67,10 @@ class Compactor(Scorer):
     def at(self, ratio: Ratio) -> Self:
         return self if self.blending is not None else self.model_copy(update={"blending": float(ratio)})
 
+    def for_chunk(self, is_first: bool, is_last: bool) -> Self:
+        ends = {"sink_size_start": self.sink_size_start * is_first, "sink_size_end": self.sink_size_end * is_last}
+        return self.model_copy(update=ends)
+
     def score(self, layer: Layer) -> Tensor:
         start, window, _ = self.ends(layer.n_tokens)
         stop = layer.n_tokens - window
