@@ -120,7 +120,9 @@ def blaming_architecture(architecture: Architecture) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if architecture.is_listed or isinstance(error, KvexpError) or is_out_of_memory(error):
+        if is_out_of_memory(error):
+            raise KvexpError(f"model {architecture.name} runs out of memory as it is loaded and checked") from error
+        if architecture.is_listed or isinstance(error, KvexpError):
             raise
         reason = f"its layers do not run with kvexp's attention and masks ({type(error).__name__}: {error})"
         raise refusal(architecture.name, architecture.model_type, reason) from error

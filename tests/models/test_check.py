@@ -146,3 +146,12 @@ def test_the_command_reports_both_ways(tmp_path, capsys, monkeypatch):
     with pytest.raises(KvexpError, match="does not match the stock model"):
         check(arguments)
     assert capsys.readouterr().out.count("FAILED") == 2
+
+
+def test_running_out_of_memory_is_one_message(tiny_folder, monkeypatch):
+    def refuse(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(seam, "stock_logits", refuse)
+    with pytest.raises(KvexpError, match="runs out of memory"):
+        load(tiny_folder)
