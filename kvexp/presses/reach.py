@@ -81,7 +81,7 @@ def _bound(statement: ast.stmt) -> list[str]:
         return []
     targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
     leaves = [leaf for target in targets for leaf in getattr(target, "elts", [target])]
-    return [leaf.id for leaf in leaves] if all(isinstance(leaf, ast.Name) for leaf in leaves) else []  # type: ignore[union-attr]
+    return [leaf.id for leaf in leaves] if all(isinstance(leaf, ast.Name) for leaf in leaves) else []
 
 
 def _imports(statement: ast.Import | ast.ImportFrom, package: str) -> Iterator[tuple[str, Name]]:

@@ -12,7 +12,7 @@ def command(monkeypatch, capsys):
     """The real entry point, in this process: an exception that it lets through fails the test."""
     handler = signal.getsignal(signal.SIGTERM)
     # Hydra's set-up of logging closes every handler, and absl's, which ROUGE brings, then closes pytest's stream.
-    monkeypatch.setattr("logging.config.dictConfig", lambda config: None)
+    monkeypatch.setattr("hydra._internal.logging_config.configure_logging", lambda config: None)
 
     def command(*arguments):
         monkeypatch.setattr(sys, "argv", ["kvexp", *arguments])
