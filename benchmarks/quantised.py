@@ -18,7 +18,7 @@ from benchmarks.speed.measures import fastest
 from benchmarks.speed.ours import Bench
 from benchmarks.speed.workloads import Workload
 from kvexp.results.store.records import SHARED_PHASES
-from kvexp.runner.plan import Cell
+from kvexp.runner.cells import Cell
 
 WORKLOAD = Workload(presses=("no_press", "snapkv", "kvzip"), ratios=(0.5, 0.875), tasks=("niah_multikey_1", "vt"))
 QUANTS = "none", "fp8", "kivi4", "turboquant4"

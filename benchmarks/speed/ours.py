@@ -18,7 +18,7 @@ from kvexp.models.source import Source
 from kvexp.presses import ContextScorer
 from kvexp.presses.scorers import KVzip
 from kvexp.results.store.records import SHARED_PHASES, Result
-from kvexp.runner.plan import Cell
+from kvexp.runner.cells import Cell
 from kvexp.runner.tasks import Outcome, Task
 from kvexp.runner.worker import Worker
 

@@ -13,7 +13,7 @@ from kvexp.data.rows import Row
 from kvexp.data.settings import SyntheticSettings
 from kvexp.errors import KvexpError
 from kvexp.models.source import Source
-from kvexp.runner.plan import Cell, meaningful
+from kvexp.runner.cells import Cell, meaningful
 from kvexp.runner.selection import Selection
 
 log = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from kvexp.errors import KvexpError
 from kvexp.results.publish import Published, publish
 from kvexp.results.store.store import Store
 from kvexp.runner.arrange import ModelGrid, arrange
+from kvexp.runner.cells import Cell, plan_cells
 from kvexp.runner.pending import Pending
-from kvexp.runner.plan import Cell, plan_cells
 from kvexp.runner.recorder import Recorder
 from kvexp.runner.selection import Selection
 from kvexp.runner.tasks import Executor, Job

@@ -10,7 +10,7 @@ from kvexp.data.rows import Row
 from kvexp.models.prompts import PromptStyle
 from kvexp.results.store.store import Store
 from kvexp.runner.arrange import ModelGrid
-from kvexp.runner.plan import Cell
+from kvexp.runner.cells import Cell
 from kvexp.runner.selection import Selection, answer_key
 from kvexp.runner.tasks import Job, Outcome, Task
 

@@ -13,8 +13,8 @@ from kvexp.config import ExecutorSettings
 from kvexp.errors import KvexpError
 from kvexp.models.source import Source
 from kvexp.presses.identity import users_code
+from kvexp.runner.cells import Cell
 from kvexp.runner.ledger import Ledger
-from kvexp.runner.plan import Cell
 from kvexp.runner.ray_session import ray_session, require_ray
 from kvexp.runner.remote import Briefing, RemoteWorker
 from kvexp.runner.tasks import Job, Outcome

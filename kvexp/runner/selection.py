@@ -10,7 +10,7 @@ from kvexp.data import metrics
 from kvexp.data.rows import Row
 from kvexp.results.store.records import RowRecord, numbered
 from kvexp.results.store.runs import digest
-from kvexp.runner.plan import Cell
+from kvexp.runner.cells import Cell
 
 # The report's viewer can show this many contexts: fewer where they are long or the cells many, but never under 4.
 FEWEST_VIEWED, MOST_VIEWED = 4, 48

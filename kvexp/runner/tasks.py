@@ -7,7 +7,7 @@ from typing import Protocol
 from kvexp.data.rows import Row
 from kvexp.models.source import Source
 from kvexp.results.store.records import Result
-from kvexp.runner.plan import Cell
+from kvexp.runner.cells import Cell
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ from kvexp.models.model import Model
 from kvexp.models.prompts import Prompter
 from kvexp.models.source import Source, local_accelerator
 from kvexp.results.store.records import Result
-from kvexp.runner.plan import Cell
+from kvexp.runner.cells import Cell
 from kvexp.runner.provenance import made_with
 from kvexp.runner.tasks import Job, Outcome, Task
 from kvexp.runner.usage import ContextMap

@@ -7,7 +7,7 @@ import pytest
 import kvexp
 from kvexp.cli.sweep import compose_grid
 from kvexp.presets import choices
-from kvexp.runner.plan import meaningful, plan_cells
+from kvexp.runner.cells import meaningful, plan_cells
 from kvexp.runner.tasks import Task
 from tests.support.checkpoints import FOLDERS
 from tests.support.runs import PRESETS, make_row, text

@@ -8,7 +8,7 @@ import pytest
 
 from kvexp.cli.sweep import compose_grid
 from kvexp.errors import KvexpError
-from kvexp.runner.plan import Cell
+from kvexp.runner.cells import Cell
 from kvexp.runner.tasks import Task
 from tests.support.runs import PRESETS, make_row, mask_of, text
 

@@ -10,7 +10,7 @@ import torch
 
 from kvexp.errors import KvexpError, MeaninglessCell
 from kvexp.models.snapshots import NotPublished, fetch
-from kvexp.runner.plan import Cell
+from kvexp.runner.cells import Cell
 from tests.support.checkpoints import PUBLISHED, save_checkpoints
 from tests.support.models import SHAPE, save_model
 from tests.support.runs import Lab, assert_same, make_row, settings_for, text

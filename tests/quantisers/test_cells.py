@@ -13,7 +13,7 @@ from kvexp.errors import KvexpError
 from kvexp.library.compression import compress_prompt
 from kvexp.presses import Quantiser
 from kvexp.presses.identity import users_digest
-from kvexp.runner.plan import Cell
+from kvexp.runner.cells import Cell
 from tests.quantisers.reference import Blur
 from tests.support.models import save_model
 from tests.support.runs import BARE, Lab, assert_same, make_row, mask_of, spy_on_compressions, text

@@ -6,7 +6,7 @@ import pytest
 
 from kvexp.cli.sweep import compose_grid
 from kvexp.models.source import Source
-from kvexp.runner import plan
+from kvexp.runner import cells
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def key(tiny_folder):
     def key(line=""):
         [settings] = compose_grid([f"model.name={tiny_folder}", "press=snapkv", *line.split()], [], multirun=False)
         source = Source(settings.model, "cpu")
-        return plan.Cell.of(settings).on(source.settings, source.architecture).key
+        return cells.Cell.of(settings).on(source.settings, source.architecture).key
 
     return key
 
@@ -77,5 +77,5 @@ def test_a_model_is_known_by_its_files_and_not_by_its_place(key, tiny_folder, tm
 
 def test_a_new_version_of_the_engine_changes_the_key(key, monkeypatch):
     before = key()
-    monkeypatch.setattr(plan, "RESULTS_VERSION", plan.RESULTS_VERSION + 1)
+    monkeypatch.setattr(cells, "RESULTS_VERSION", cells.RESULTS_VERSION + 1)
     assert key() != before

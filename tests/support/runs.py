@@ -15,7 +15,7 @@ from kvexp.data.rows import Row
 from kvexp.models.source import Source
 from kvexp.presets import choices
 from kvexp.presses.press import Press
-from kvexp.runner.plan import Cell
+from kvexp.runner.cells import Cell
 from kvexp.runner.tasks import Task
 from kvexp.runner.worker import Worker
 
