@@ -54,7 +54,7 @@ def prefill(model: Model, prompter: Prompter, prompt: Prompt, policies: Collecti
     architecture, n_tokens = model.architecture, len(prompt.context.tokens)
     needed, room = architecture.cache_bytes(n_tokens, model.dtype.itemsize), room_for_cache(model)
     _require(model, needed, room)
-    context = _context(prompter, prompt)
+    context = context_tokens(prompter, prompt)
     if policies is None:
         layers = (architecture.layers[number] for number in architecture.compressible)
         inputs = sum(architecture.width + layer.heads * layer.group * layer.head_dim for layer in layers)
@@ -71,7 +71,7 @@ def compress_prompt(
     chunked = [policy for policy in policies if policy.press.prefill_chunk]
     caches: dict[Policy, CompressedCache | str] = {}
     if chunked:
-        context = _context(prompter, prompt)
+        context = context_tokens(prompter, prompt)
         caches = _share(context, chunked, lambda press, b: compress_in_chunks(press, model, context, b), with_scores)
     if whole := [policy for policy in policies if policy not in chunked]:
         caches |= compress(prefill(model, prompter, prompt, whole), whole, with_scores)
@@ -86,7 +86,7 @@ def compress(
     return _share(prompt, policies, lambda press, budget: (prefilled, press.compress(prefilled, budget)), with_scores)
 
 
-def _context(prompter: Prompter, prompt: Prompt) -> ContextTokens:
+def context_tokens(prompter: Prompter, prompt: Prompt) -> ContextTokens:
     return ContextTokens(
         tokens=prompt.context.tokens,
         texts=prompt.context.texts(),

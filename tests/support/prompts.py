@@ -1,15 +1,7 @@
 """A row's context as the engine takes it."""
 
-from kvexp.engine.prefill import ContextTokens
+from kvexp.library import compression
 
 
 def context_tokens(lab, row, spec="no_press"):
-    prompt, prompter = lab.prompt(spec, row), lab.source.prompter
-    return ContextTokens(
-        tokens=prompt.context.tokens,
-        texts=prompt.context.texts(),
-        n_prefix=prompt.n_prefix,
-        n_question=prompt.n_question,
-        suffix=prompt.suffix,
-        encode=prompter.encode,
-    )
+    return compression.context_tokens(lab.source.prompter, lab.prompt(spec, row))
