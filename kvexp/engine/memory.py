@@ -1,7 +1,5 @@
 """How much a model's devices can still hold."""
 
-import ctypes
-import platform
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,12 +33,6 @@ def free_bytes(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return min([psutil.virtual_memory().available, *_cgroup_room()])  # MPS shares the machine's memory
-
-
-def return_freed_memory() -> None:
-    """glibc keeps the gaps that repacked caches leave in its heap, which come to most of their size."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -9,12 +9,13 @@ from itertools import chain
 import torch
 
 from kvexp.engine.decode import Decoder
-from kvexp.engine.memory import is_out_of_memory, return_freed_memory
+from kvexp.engine.memory import is_out_of_memory
 from kvexp.engine.sequence import Sequence
 from kvexp.errors import KvexpError
 from kvexp.library.capacity import Capacity
 from kvexp.library.generation import Completion, Failure, GenerationRequest
 from kvexp.library.group import Bundle, PrefixGroup
+from kvexp.models.heap import return_freed_memory
 from kvexp.models.model import Model
 from kvexp.models.prompts import Prompt, Prompter
 

@@ -4,9 +4,7 @@ torch's default goes to MKL, which repacks the weights on every call and leaves 
 With AVX2 alone and many rows, MKL is the faster.
 """
 
-import ctypes
 import math
-import platform
 from typing import Any
 
 import torch
@@ -14,16 +12,7 @@ from torch import Tensor, nn
 
 from kvexp.models import kernels
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 MANY_ROWS = 1024  # enough to repay unpacking a weight
-
-
-def reuse_freed_memory() -> None:
-    """Left alone, glibc gives each layer's temporaries back to the system, and faulting them in again is slow."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**25)
-        mallopt(_M_TRIM_THRESHOLD, 2**29)
 
 
 def has_onednn(x: Tensor) -> bool:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from kvexp.models import seam
 from kvexp.models.architecture import Architecture
-from kvexp.models.linear import pack_linears, reuse_freed_memory
+from kvexp.models.heap import reuse_freed_memory
+from kvexp.models.linear import pack_linears
 from kvexp.models.probe import observe
 from kvexp.models.rope import Rope
 from kvexp.models.seam import States
