@@ -1,13 +1,14 @@
 defaults:
   - _self_
   - model: smollm2_135m
-  - demotion: none  # gives every press the keys structure_demotion and structure_min_repeats
+  - demotion: none  # gives every press the keys structure_demotion, structure_min_repeats and structure_joiners
   - press: kvzip
   - quant: none
   - dataset: synthetic
   - sampling: greedy
   - executor: local
   - experiment: null
+  - fit: null  # for python -m kvexp fit
 
 ratio: 0.5  # the fraction of the cache removed
 budget: null  # instead of ratio: pairs kept per head, on average

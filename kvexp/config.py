@@ -44,6 +44,7 @@ class PressSettings(_Checked):
 
     structure_demotion: float = Field(0.0, ge=0, lt=1)
     structure_min_repeats: Count = 4
+    structure_joiners: bool = False
 
 
 class QuantSettings(_Checked):
@@ -80,6 +81,35 @@ class ExecutorSettings(_Checked):
     gpus_per_worker: Count = 1
 
 
+class Recipe(_Checked):
+    """How a press is fitted. It uses only the keys that its recipe in the preset has."""
+
+    contexts: Count | None = None
+    length: Count | None = None
+    tokens: Count | None = None
+    questions: Count | None = None
+    reply_tokens: Count | None = None
+    steps: Count | None = None
+    epochs: Count | None = None
+    batch_tokens: Count | None = None
+    learning_rate: Number | None = Field(None, gt=0)
+    warm_up: int | None = Field(None, ge=0, strict=True)
+    ridge: Number | None = Field(None, gt=0)
+    width: Count | None = Field(None, le=2**14)
+    restore_tokens: Count | None = Field(None, le=2**10)
+    rank: Count | None = Field(None, le=2**10)
+
+
+class FitSettings(Recipe):
+    to: Path | None = None
+    held_out: Number = Field(gt=0, lt=1)
+    recipes: dict[str, Recipe]
+
+    def recipe(self, method: str) -> dict[str, Any]:
+        own = self.recipes[method].model_dump(exclude_none=True)
+        return own | self.model_dump(include=set(own), exclude_none=True)
+
+
 class Settings(_Checked):
     press_name: str
     model: ModelSettings
@@ -108,6 +138,7 @@ class Settings(_Checked):
     experiment_name: str = Field("kvexp", min_length=1)
     recompute: bool = False
     batch_size: Count | None = None
+    fit: FitSettings | None = Field(None, exclude=True)  # for the command of that name alone
 
     @field_validator("ratio")
     @classmethod

@@ -12,6 +12,7 @@ LAYERS = [
     {"__init__", "__main__", "api"},
     {"cli"},
     {"runner"},
+    {"fitting"},
     {"library"},
     {"presses"},
     {"engine"},

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from kvexp.cli import manage
 from kvexp.cli.check import check
+from kvexp.cli.fit import fit
 from kvexp.cli.plan import plan
 from kvexp.cli.ui import FIRST_PORT, ui
 from kvexp.errors import KvexpError
@@ -17,8 +18,8 @@ if TYPE_CHECKING:
 
     from kvexp.results.store.store import Store
 
-COMMANDS = ("plan", "check", "runs", "report", "compare", "export", "ui", "rerun", "delete", "merge")
-_TAKE_SETTINGS = {"plan": plan, "check": check}
+COMMANDS = ("plan", "check", "fit", "runs", "report", "compare", "export", "ui", "rerun", "delete", "merge")
+_TAKE_SETTINGS = {"plan": plan, "check": check, "fit": fit}
 _RUN = "a run's id, or the start of it"
 
 

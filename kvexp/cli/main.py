@@ -43,7 +43,7 @@ def main() -> None:
     except KvexpError as error:
         _fail(f"Error: {error}{trace(error)}")
     except KeyboardInterrupt as stop:
-        text = f"\nStopped. Finished rows are stored; to resume, repeat the command:\n  {_command()}"
+        text = f"\nStopped. Finished work is stored; to resume, repeat the command:\n  {_command()}"
         _fail(text, 128 + (stop.args[0] if stop.args else signal.SIGINT))
     except BrokenPipeError:  # `head` has read enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it flushes at exit

@@ -19,6 +19,7 @@ _PATH_KEYS = (
     "model.name",
     "output_dir",
     "press.checkpoint",
+    "fit.to",
     "experiment_name",
 )
 _PARSER = OverridesParser.create()

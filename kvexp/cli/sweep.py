@@ -26,7 +26,7 @@ from kvexp.presets import adopt, choices
 _RIVALS = {
     "ratio": ("budget",),
     "budget": ("ratio",),
-    "demotion": ("press.structure_demotion", "press.structure_min_repeats"),
+    "demotion": ("press.structure_demotion", "press.structure_min_repeats", "press.structure_joiners"),
     "model": ("model.name", "model.revision"),
     "dataset": ("dataset.path", "dataset.tasks"),
     "sampling": ("sampling.temperature", "sampling.top_p", "sampling.top_k"),

@@ -26,6 +26,7 @@ SYNTHETIC_TASKS = (
 TURNS_TASK = "niah_turns"  # runs only when named
 ONE_NEEDLE_TASKS = SYNTHETIC_TASKS[:3]
 
+PRACTICE_TASKS = ("manual", "source", "records", "notes")
 SHORT_TASKS = tuple(f"tokens_{n}" for n in (1, 2, 3, 4, 5, 8, 16, 32, 64))
 
 

@@ -6,12 +6,14 @@ from kvexp.data.files import load_file
 from kvexp.data.hub import load_benchmark, load_hub
 from kvexp.data.metrics import require_metrics
 from kvexp.data.passages import load_text
+from kvexp.data.practice import load_practice
 from kvexp.data.rows import Row
 from kvexp.data.settings import (
     BenchmarkSettings,
     DatasetSettings,
     FileSettings,
     HubSettings,
+    PracticeSettings,
     ScoredSettings,
     ShortSettings,
     SyntheticSettings,
@@ -45,6 +47,8 @@ def load_rows(
             return load_file(settings, seed=seed)
         case ShortSettings():
             return load_short(settings, seed=seed)
+        case PracticeSettings():
+            return load_practice(settings, seed=seed, count_tokens=count_tokens)
         case HubSettings():
             return load_hub(settings, seed=seed)
         case BenchmarkSettings():

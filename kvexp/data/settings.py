@@ -22,6 +22,7 @@ from kvexp.data.catalog import (
     BENCHMARKS,
     FILE_FORMATS,
     ONE_NEEDLE_TASKS,
+    PRACTICE_TASKS,
     RULER_LENGTHS,
     SHORT_TASKS,
     SYNTHETIC_TASKS,
@@ -145,6 +146,16 @@ class ShortSettings(DatasetSettings):
         return self
 
 
+class PracticeSettings(DatasetSettings):
+    limit: int = Field(1000, ge=1, le=MAX_GENERATED_ROWS // 10)  # contexts per task, each with several questions
+    length: int = Field(1024, ge=64, le=2**15)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_tasks(self.tasks or (), PRACTICE_TASKS, "practice")
+        return self
+
+
 class ScoredSettings(DatasetSettings):
     metric: str = "auto"
 
@@ -247,6 +258,7 @@ class RulerSettings(BenchmarkSettings):
 _KINDS: dict[str, type[DatasetSettings]] = {
     "synthetic": SyntheticSettings,
     "short": ShortSettings,
+    "practice": PracticeSettings,
     "file": FileSettings,
     "hub": HubSettings,
     "text": TextSettings,

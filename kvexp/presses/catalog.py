@@ -5,6 +5,7 @@ for that part alone; from Python, also a class or an instance. Every other key i
 """
 
 import importlib
+from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Any, get_args
 
@@ -17,6 +18,7 @@ from kvexp.presses import adjusters, allocators, decoding, quantisers, scorers, 
 from kvexp.presses.adjusters.base import Adjuster
 from kvexp.presses.adjusters.demotion import StructureDemotion
 from kvexp.presses.allocators.base import Allocator
+from kvexp.presses.checkpoint import Checkpointed
 from kvexp.presses.chunked import check_chunks
 from kvexp.presses.component import Component
 from kvexp.presses.decoding.base import DecodingRule
@@ -77,7 +79,11 @@ def build_press(settings: PressSettings, seed: int = 0, prefill_chunk: int | Non
     if "decoding" in parts and not parts["decoding"].is_on:
         del parts["decoding"]
     if settings.structure_demotion:
-        demotion = StructureDemotion(factor=settings.structure_demotion, min_repeats=settings.structure_min_repeats)
+        demotion = StructureDemotion(
+            factor=settings.structure_demotion,
+            min_repeats=settings.structure_min_repeats,
+            joiners=settings.structure_joiners,
+        )
         parts["adjusters"] = demotion, *parts.get("adjusters", ())
     press = Press(**parts, prefill_chunk=prefill_chunk)
     if late := [transform for transform in press.transforms[1:] if transform.reads_evicted]:
@@ -104,6 +110,16 @@ def bind_press(press: Press, architecture: Architecture) -> Press:
         raise
     except FAULTS as error:
         return replace(press, fault=str(as_failure(error, "the press")))
+
+
+def checkpointed_parts(value: Any) -> Iterator[Checkpointed]:
+    """Of a press, at any depth."""
+    if isinstance(value, Checkpointed):
+        yield value
+    if isinstance(value, Press | Component):
+        value = tuple(vars(value).values())
+    for item in value if type(value) is tuple else ():
+        yield from checkpointed_parts(item)
 
 
 def _bound(value: Any, architecture: Architecture) -> Any:

@@ -1,6 +1,7 @@
 """Parts of a press that were trained or calibrated for one model."""
 
 import pickle
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -16,6 +17,7 @@ from kvexp.models.snapshots import NotPublished, Snapshot, fetch
 from kvexp.presses.component import Component
 
 GITHUB = "https://raw.githubusercontent.com"
+FIT_RECORD = "fit.json"  # beside the weights that `python -m kvexp fit` has written
 
 
 class Checkpointed(Component):
@@ -30,8 +32,13 @@ class Checkpointed(Component):
         raise NotImplementedError
 
     def read(self, folder: Path, architecture: Architecture) -> dict[str, Tensor]:
-        """The tensors, checked with `by_layer` or `fitting`."""
+        """The tensors, checked with `by_layer` or `with_shapes`."""
         raise NotImplementedError
+
+    @property
+    def fitted_by(self) -> str | None:
+        """The press to give to `python -m kvexp fit`, if that can make this checkpoint."""
+        return None
 
     @property
     def given(self) -> str | None:
@@ -50,11 +57,15 @@ class Checkpointed(Component):
             """A grid skips a press that has none published, but not one whose Hub is out of reach."""
             unpublished = not self.given and isinstance(error, NotPublished | MeaninglessCell)
             kind = MeaninglessCell if unpublished else KvexpError
-            return kind(f"found no {what}: {error}. Give one as press.checkpoint=<Hub id or folder>")
+            advice = "Give one as press.checkpoint=<Hub id or folder>"
+            if self.fitted_by and not self.given:
+                model = shlex.quote(f"model.name={architecture.name}")
+                advice += f", or make one: python -m kvexp fit press={self.fitted_by} {model} fit.to=FOLDER"
+            return kind(f"found no {what}: {error}. {advice}")
 
         try:
             name = self.given or self.published(architecture)
-            snapshot = fetch(name, self.files(architecture), what="checkpoint")
+            snapshot = fetch(name, (*self.files(architecture), FIT_RECORD), what="checkpoint")
         except KvexpError as error:
             raise missing(error) from None
         try:
@@ -87,13 +98,13 @@ class Checkpointed(Component):
 def by_layer(
     tensors: dict[str, Tensor], shapes: dict[str, tuple[int, ...]], architecture: Architecture
 ) -> dict[str, Tensor]:
-    """`fitting`, after a first axis of all the model's layers or of the compressible ones alone."""
+    """`with_shapes`, after a first axis of all the model's layers or of the compressible ones alone."""
     n_stored = len(tensors[next(iter(shapes))])
     n_layers = n_stored if n_stored == len(architecture.compressible) else len(architecture.layers)
-    return fitting(tensors, {name: (n_layers, *shape) for name, shape in shapes.items()})
+    return with_shapes(tensors, {name: (n_layers, *shape) for name, shape in shapes.items()})
 
 
-def fitting(tensors: dict[str, Tensor], shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
+def with_shapes(tensors: dict[str, Tensor], shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
     for name, shape in shapes.items():
         if tensors[name].shape != shape:
             raise KvexpError(f"its {name} is {list(tensors[name].shape)}, where the model needs {list(shape)}")

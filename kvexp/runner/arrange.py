@@ -12,7 +12,10 @@ from kvexp.data.load import load_rows
 from kvexp.data.rows import Row
 from kvexp.data.settings import SyntheticSettings
 from kvexp.errors import KvexpError
+from kvexp.fitting.texts import refuse_trained_rows
 from kvexp.models.source import Source
+from kvexp.presses.catalog import checkpointed_parts
+from kvexp.presses.checkpoint import Checkpointed
 from kvexp.runner.cells import Cell, meaningful
 from kvexp.runner.selection import Selection
 
@@ -68,6 +71,8 @@ def arrange(cells: Sequence[Cell], accelerator: str) -> tuple[list[ModelGrid], l
         rows = _load(members[number][0].settings, model.source)
         n_rows[number] = len(rows)
         _check_size(*n_rows @ for_each_row)
+        for folder in {part.folder for cell in members[number] for part in _fitted_parts(cell)}:
+            refuse_trained_rows(folder, rows)
         selections[model, key] = Selection(rows, members[number])
         model.selections.append(selections[model, key])
     used = [model for model in models.values() if model.selections]
@@ -80,6 +85,10 @@ def _load(settings: Settings, source: Source) -> Sequence[Row]:
 
     window = None if settings.truncate else source.prompter.window
     return load_rows(settings.dataset, seed=settings.seed, count_tokens=count_tokens, window=window)
+
+
+def _fitted_parts(cell: Cell) -> list[Checkpointed]:
+    return [] if cell.press.fault else [part for part in checkpointed_parts(cell.press) if part.fitted_by]
 
 
 def _fewest_rows(cell: Cell) -> int:

@@ -34,6 +34,8 @@ def run_grid(grid: Sequence[Settings], command: str, console: Console) -> Publis
 def arranged(grid: Sequence[Settings]) -> Iterator[tuple[Executor, list[ModelGrid], Runs]]:
     """Everything that can be checked without the store and the weights."""
     first = grid[0]
+    if any(settings.fit for settings in grid):
+        raise KvexpError("fit= belongs to the command of that name: python -m kvexp fit ...")
     for key in ("output_dir", "executor"):
         if any(getattr(settings, key) != getattr(first, key) for settings in grid):
             raise KvexpError(f"{key} must be the same for all the cells of a grid")

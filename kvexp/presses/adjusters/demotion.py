@@ -17,6 +17,7 @@ class StructureDemotion(Adjuster):
 
     factor: float = Field(gt=0, lt=1)
     min_repeats: Positive = 4
+    joiners: bool = False  # demote them too, which is an ablation of the rule
 
     @property
     def title(self) -> str:
@@ -28,5 +29,6 @@ class StructureDemotion(Adjuster):
         kinds, counts = token_kinds(prompt.texts[: span.stop]), Counter(tokens[span.start : span.stop])
         repeated = (i for i in span if counts[tokens[i]] >= self.min_repeats)
         factors = torch.ones(len(tokens))
-        factors[[i for i in repeated if kinds[i] in ("punctuation", "whitespace")]] = self.factor
+        structural = "punctuation", "whitespace", *["joiners"] * self.joiners
+        factors[[i for i in repeated if kinds[i] in structural]] = self.factor
         return factors

@@ -13,7 +13,7 @@ from kvexp.errors import KvexpError, MeaninglessCell
 from kvexp.models.architecture import Architecture
 from kvexp.presses.allocators.base import Allocation, Allocator
 from kvexp.presses.budget import Budget
-from kvexp.presses.checkpoint import Checkpointed, fitting, from_github, short_name
+from kvexp.presses.checkpoint import Checkpointed, from_github, short_name, with_shapes
 from kvexp.presses.component import Natural, Share
 from kvexp.presses.scorers.base import Protected, Scorer
 from kvexp.presses.scorers.expected import ExpectedAttention
@@ -69,7 +69,7 @@ class LUKV(Allocator, Checkpointed):
         if len(paths) != 1:
             raise KvexpError(f"it must hold one .npy file, not {len(paths)}")
         table = torch.from_numpy(np.asarray_chkfinite(np.load(paths[0]), np.float32))
-        checked = fitting({"table": table}, {"table": (99, len(architecture.windows), architecture.heads)})
+        checked = with_shapes({"table": table}, {"table": (99, len(architecture.windows), architecture.heads)})
         return {"table": checked["table"].transpose(0, 1)}
 
     @staticmethod

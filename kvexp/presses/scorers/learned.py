@@ -1,6 +1,6 @@
 """Scorers that are small trained networks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,6 +26,47 @@ def _stacked(per_layer: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {name: torch.stack([tensors[name] for tensors in per_layer]) for name in per_layer[0]}
 
 
+def kvzap_scores(hidden: Tensor, w: Mapping[str, Tensor]) -> Tensor:
+    """`[token, head]`, from one layer's weights."""
+    if "weight" in w:
+        return linear(hidden, w["weight"], w["bias"])
+    return linear(gelu(linear(hidden, w["0.weight"], w["0.bias"])), w["2.weight"], w["2.bias"])
+
+
+def gate_scores(hidden: Tensor, native: Mapping[str, Tensor], exact: Mapping[str, Tensor]) -> Tensor:
+    """`[token, head]`, from one layer's weights in the type of `hidden` and in float32."""
+    shape = len(hidden), len(exact["b"]), -1, GATE
+
+    def normed(projected: Tensor, name: str) -> Tensor:
+        return rms_norm(projected.float().view(shape), (GATE,), exact[name], 1e-6)
+
+    queries = normed(linear(hidden, native["q_proj.weight"], native["q_proj.bias"]), "q_norm.weight") / GATE**0.5
+    keys = normed(linear(hidden, native["k_proj.weight"]), "k_norm.weight")
+    own = (queries * keys).sum(-1) + exact["b"][:, 0]  # [token, head, group]
+    others = torch.einsum("thgc,hjc->thgj", queries, exact["k_base"][:, 0])
+    return torch.sigmoid(own - others.logsumexp(-1)).mean(-1)
+
+
+def kvzap_shapes(architecture: Architecture, inner: int | None) -> dict[str, tuple[int, ...]]:
+    heads, width = architecture.heads, architecture.width
+    if inner is None:
+        return {"weight": (heads, width), "bias": (heads,)}
+    return {"0.weight": (inner, width), "0.bias": (inner,), "2.weight": (heads, inner), "2.bias": (heads,)}
+
+
+def gate_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+    heads, group, width = architecture.heads, architecture.group, architecture.width
+    return {
+        "q_proj.weight": (GATE * heads * group, width),
+        "q_proj.bias": (GATE * heads * group,),
+        "k_proj.weight": (GATE * heads, width),
+        "q_norm.weight": (GATE,),
+        "k_norm.weight": (GATE,),
+        "k_base": (heads, 1, GATE, GATE),
+        "b": (heads, 1, group),
+    }
+
+
 class QFilter(Scorer, Checkpointed):
     """https://arxiv.org/abs/2503.02812"""
 
@@ -49,6 +90,10 @@ class KVzap(Scorer, Checkpointed):
     reads = "hidden"
     model_type: Literal["linear", "mlp"] = "mlp"
 
+    @property
+    def fitted_by(self) -> str:
+        return f"kvzap_{self.model_type}"
+
     def published(self, architecture: Architecture) -> str:
         return f"nvidia/KVzap-{self.model_type}-{short_name(architecture)}"
 
@@ -60,18 +105,11 @@ class KVzap(Scorer, Checkpointed):
         tensors = _stacked([layers[number] for number in range(len(layers))])
         if ("weight" in tensors) != (self.model_type == "linear"):
             raise KvexpError(f"its model_type is not {self.model_type}")
-        heads, width = architecture.heads, architecture.width
-        if self.model_type == "linear":
-            return by_layer(tensors, {"weight": (heads, width), "bias": (heads,)}, architecture)
-        inner = tensors["0.bias"].shape[1]
-        shapes = {"0.weight": (inner, width), "0.bias": (inner,), "2.weight": (heads, inner)}
-        return by_layer(tensors, {**shapes, "2.bias": (heads,)}, architecture)
+        inner = None if self.model_type == "linear" else tensors["0.bias"].shape[1]
+        return by_layer(tensors, kvzap_shapes(architecture, inner), architecture)
 
     def score(self, layer: Layer) -> Tensor:
-        x, w = layer.hidden, self.weights(layer, layer.hidden.dtype)
-        if self.model_type == "linear":
-            return linear(x, w["weight"], w["bias"]).T
-        return linear(gelu(linear(x, w["0.weight"], w["0.bias"])), w["2.weight"], w["2.bias"]).T
+        return kvzap_scores(layer.hidden, self.weights(layer, layer.hidden.dtype)).T
 
 
 class FastKVzip(Scorer, Checkpointed):
@@ -81,6 +119,10 @@ class FastKVzip(Scorer, Checkpointed):
     n_sink: Natural = 4
     window_size: Natural = 4096
     window_ratio: Share = 0.02
+
+    @property
+    def fitted_by(self) -> str:
+        return "fastkvzip"
 
     def files(self, architecture: Architecture) -> Sequence[str]:
         name = f"q{architecture.group}_dim{GATE}_sink{GATE}.pt"
@@ -98,30 +140,10 @@ class FastKVzip(Scorer, Checkpointed):
             raise (KvexpError if self.given else MeaninglessCell)(f"it has no file {names[0]}")
         with torch.serialization.safe_globals(_numpy_globals()):
             gates = torch.load(path, map_location="cpu", weights_only=True)["module"]
-        heads, group, width = architecture.heads, architecture.group, architecture.width
-        shapes = {
-            "q_proj.weight": (GATE * heads * group, width),
-            "q_proj.bias": (GATE * heads * group,),
-            "k_proj.weight": (GATE * heads, width),
-            "q_norm.weight": (GATE,),
-            "k_norm.weight": (GATE,),
-            "k_base": (heads, 1, GATE, GATE),
-            "b": (heads, 1, group),
-        }
-        return by_layer(_stacked(gates), shapes, architecture)
+        return by_layer(_stacked(gates), gate_shapes(architecture), architecture)
 
     def score(self, layer: Layer) -> Tensor:
-        x, native, exact = layer.hidden, self.weights(layer, layer.hidden.dtype), self.weights(layer)
-        shape = layer.n_tokens, len(layer.keys), -1, GATE
-
-        def normed(projected: Tensor, name: str) -> Tensor:
-            return rms_norm(projected.float().view(shape), (GATE,), exact[name], 1e-6)
-
-        queries = normed(linear(x, native["q_proj.weight"], native["q_proj.bias"]), "q_norm.weight") / GATE**0.5
-        keys = normed(linear(x, native["k_proj.weight"]), "k_norm.weight")
-        own = (queries * keys).sum(-1) + exact["b"][:, 0]  # [token, head, group]
-        others = torch.einsum("thgc,hjc->thgj", queries, exact["k_base"][:, 0])
-        return torch.sigmoid(own - others.logsumexp(-1)).mean(-1).T
+        return gate_scores(layer.hidden, self.weights(layer, layer.hidden.dtype), self.weights(layer)).T
 
     def protects(self, n_tokens: int, n_question: int) -> Protected:
         if n_tokens >= LONG_CONTEXT:

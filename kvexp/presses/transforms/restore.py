@@ -15,9 +15,14 @@ from kvexp.errors import KvexpError, MeaninglessCell
 from kvexp.models.architecture import Architecture
 from kvexp.models.model import Model
 from kvexp.presses.budget import Budget
-from kvexp.presses.checkpoint import Checkpointed, fitting, short_name
+from kvexp.presses.checkpoint import Checkpointed, short_name, with_shapes
 from kvexp.presses.scoring import Prefilled
 from kvexp.presses.transforms.base import Transform
+
+
+def require_embeddings(architecture: Architecture) -> None:
+    if architecture.needs_token_ids:
+        raise MeaninglessCell(f"RestoreKV feeds embeddings, and every layer of {architecture.name} reads token ids")
 
 
 class RestoreKV(Transform, Checkpointed):
@@ -26,9 +31,12 @@ class RestoreKV(Transform, Checkpointed):
     reads_evicted = follows_eviction = True
     kvzip_plus_normalization: bool = False  # each scorer has its own checkpoint
 
+    @property
+    def fitted_by(self) -> str:
+        return f"restorekv{'_plus' * self.kvzip_plus_normalization}"
+
     def bind(self, architecture: Architecture) -> Self:
-        if architecture.needs_token_ids:
-            raise MeaninglessCell(f"RestoreKV feeds embeddings, and every layer of {architecture.name} reads token ids")
+        require_embeddings(architecture)
         return super().bind(architecture)
 
     def files(self, architecture: Architecture) -> Sequence[str]:
@@ -52,7 +60,8 @@ class RestoreKV(Transform, Checkpointed):
         if not any(folder.glob("adapter_model.*")):
             raise KvexpError("it has no adapter_model file")
         tensors = load_file(folder / "restore_embeddings.safetensors")
-        return fitting(tensors, {"restore_embeddings": (len(tensors["restore_embeddings"]), architecture.width)})
+        shape = len(tensors["restore_embeddings"]), architecture.width
+        return with_shapes(tensors, {"restore_embeddings": shape})
 
     def appends(self, prefilled: Prefilled) -> int:
         return len(self._load(prefilled.context.model)[1])

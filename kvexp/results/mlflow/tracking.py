@@ -47,9 +47,11 @@ def log_grid(
     for analysis in analyses:
         by_experiment[str(analysis.run.cell.config["experiment_name"])].append(analysis)
     uri, link = server_uri(), None
-    with _mlflow(store.output_dir, "The results are stored, and reach MLflow when the command is repeated.") as client:
+    with logging_to(
+        store.output_dir, "The results are stored, and reach MLflow when the command is repeated."
+    ) as client:
         for name, members in by_experiment.items():
-            experiment = _experiment(client, name, store.output_dir)
+            experiment = experiment_named(client, name, store.output_dir)
             runs = _runs(client, experiment, members)
             holder, file = _report_holder(runs, grid)
             for run in runs:
@@ -72,7 +74,7 @@ def forget(output_dir: Path, run_ids: Sequence[str]) -> None:
     """
     if not (server_uri() or (output_dir / DATABASE_FILE).exists()):
         return
-    with _mlflow(output_dir, "Its runs are as they were.") as client:
+    with logging_to(output_dir, "Its runs are as they were.") as client:
         experiments = [experiment.experiment_id for experiment in client.search_experiments()]
         for run_id in run_ids:
             for run in client.search_runs(experiments, f"tags.`{RUN_TAG}` = '{run_id}'"):
@@ -81,7 +83,7 @@ def forget(output_dir: Path, run_ids: Sequence[str]) -> None:
 
 
 @contextmanager
-def _mlflow(output_dir: Path, consequence: str) -> Iterator["MlflowClient"]:
+def logging_to(output_dir: Path, consequence: str) -> Iterator["MlflowClient"]:
     try:
         with connect(output_dir) as client:
             yield client
@@ -102,7 +104,7 @@ def _cause(error: BaseException) -> str:
     return " ".join(without_secrets(text).split())[:300].rstrip(".")
 
 
-def _experiment(client: "MlflowClient", name: str, output_dir: Path) -> "Experiment":
+def experiment_named(client: "MlflowClient", name: str, output_dir: Path, view: bool = True) -> "Experiment":
     from mlflow.exceptions import MlflowException
 
     location = None if server_uri() else artifact_root(output_dir)
@@ -116,7 +118,7 @@ def _experiment(client: "MlflowClient", name: str, output_dir: Path) -> "Experim
     if experiment is None or experiment.lifecycle_stage != "active":
         raise KvexpError(f"its experiment '{name}' was deleted; restore it, or set another experiment_name")
     # Without this kind the UI opens on its GenAI pages.
-    tags = {"mlflow.experimentKind": "custom_model_development", VIEW_TAG: saved_view()}
+    tags = {"mlflow.experimentKind": "custom_model_development"} | ({VIEW_TAG: saved_view()} if view else {})
     if location:
         tags[LOCAL_TAG] = "yes"
     for key, value in tags.items():
