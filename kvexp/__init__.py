@@ -4,4 +4,4 @@ from kvexp.api import compare, load_predictions, load_runs, run
 from kvexp.library import load
 
 __all__ = ["compare", "load", "load_predictions", "load_runs", "run"]
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
