@@ -75,7 +75,7 @@ def test_a_chunk_is_scored_as_the_start_of_the_context_would_be(tiny):
 
 
 def test_the_worked_example_in_the_docs(tiny, tmp_path, monkeypatch):
-    files = re.findall(r"```\w+\n# (my_presets/\S+)\n(.*?)```", (DOCS / "extending.md").read_text(), re.S)
+    files = re.findall(r"```\w+\n# (my_presets/\S+)\n(.*?)```", (DOCS / "tutorial.md").read_text(), re.S)
     assert len(files) == 2 and sum(code.count("\n") + 1 for _, code in files) < 30
     for name, code in files:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
