@@ -13,8 +13,9 @@ from kvexp.errors import KvexpError
 from kvexp.fitting.gates import FastKVzipTrainer, KVzapLinearTrainer, KVzapMLPTrainer
 from kvexp.fitting.restore import RestoreTrainer
 from kvexp.fitting.texts import Text, choose_texts
-from kvexp.fitting.trainer import Trainer
+from kvexp.fitting.trainer import Course, Trainer
 from kvexp.library.policy import prompt_style
+from kvexp.models.model import Model
 from kvexp.models.prompts import PromptStyle
 from kvexp.models.source import Source, local_accelerator
 from kvexp.presses.catalog import bind_press, checkpointed_parts, press_of
@@ -70,6 +71,10 @@ class Job:
     def key(self) -> str:
         cutting = identity(self.press) if self.method == "restorekv" else None
         return digest(repr([self.examples_key, self.method, self.recipe, self.n_held, cutting]))
+
+    def course(self, model: Model, examples: Path) -> Course:
+        own: dict[str, Any] = {key: getattr(self, key) for key in ("style", "press", "recipe", "texts", "n_held")}
+        return Course(model=model, prompter=self.source.prompter, seed=self.settings.seed, folder=examples, **own)
 
     def record(self) -> dict[str, Any] | None:
         """Of the fit that the folder holds, which must be this one."""

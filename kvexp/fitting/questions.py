@@ -1,7 +1,6 @@
 """Questions that suit any text. The model's own replies to them are what RestoreKV learns to keep."""
 
 from dataclasses import replace
-from itertools import count, islice
 from random import Random
 
 from kvexp.data.rows import Row
@@ -14,24 +13,21 @@ _GENERAL = (
     "Give three facts from the text.",
     "Which subject does the text mention most?",
 )
-_QUOTING = (
-    'Quote what follows "{}" in the text.',
-    'The text contains the words "{}". Write them, and what comes next.',
-)
+# The answer starts with a few words of the text. Given them in the question, a small model repeats the question.
+_QUOTING = "Quote a passage of the text, word for word.", "Copy out part of the text."
 _QUOTED = 32  # characters
 
 
 def questions_on(asked: list[Row], text: str, number: int, rng: Random) -> list[Row]:
-    """The dataset's own, for at most half; then one in general for every two that ask for a passage of `text`."""
+    """The dataset's own, for at most half; the others are in turn general and ask for a passage of `text`."""
     own = [row for row in asked if row.question.strip()]
     rows, general = rng.sample(own, min(len(own), -(-number // 2))), rng.sample(_GENERAL, len(_GENERAL))
-    for place in islice(count(), number - len(rows)):
-        if place % 3 == 1:
-            question, lead = general[place // 3 % len(general)], ""
+    for place in range(number - len(rows)):
+        if place % 2 == 0:
+            question, lead = general[place // 2 % len(general)], ""
         else:
             start = text.rfind(" ", 0, rng.randrange(max(1, len(text) - 2 * _QUOTED))) + 1
             stop = text.find(" ", start + _QUOTED, start + 2 * _QUOTED)
-            lead = text[start : stop if stop > 0 else start + _QUOTED].strip()
-            question = rng.choice(_QUOTING).format(lead)
+            question, lead = rng.choice(_QUOTING), text[start : stop if stop > 0 else start + _QUOTED].strip()
         rows.append(replace(asked[0], question=f"\n\n{question}", answer_prefix=lead))
     return rows

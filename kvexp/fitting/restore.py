@@ -166,7 +166,8 @@ class RestoreTrainer(Trainer):
     def save(self, folder: Path) -> None:
         from peft import get_peft_model_state_dict
 
-        self.wrapper.active_peft_config.save_pretrained(str(folder))
+        # peft shortens the names, and `up_proj` would then mean a model's routed experts too when it is loaded.
+        replace(self.wrapper.active_peft_config, target_modules=_adaptable(self.course.model)).save_pretrained(folder)
         adapter = get_peft_model_state_dict(self.wrapper, save_embedding_layers=False)
         save_tensors(adapter, folder / "adapter_model.safetensors")
         save_tensors({"restore_embeddings": self.embeddings}, folder / "restore_embeddings.safetensors")

@@ -22,7 +22,6 @@ from kvexp.engine.memory import is_out_of_memory
 from kvexp.errors import KvexpError
 from kvexp.fitting.job import TRAINERS, Job, plan_jobs
 from kvexp.fitting.texts import marks
-from kvexp.fitting.trainer import Course
 from kvexp.fitting.training import Curves, Training
 from kvexp.models.model import Model
 from kvexp.presses.checkpoint import FIT_RECORD
@@ -92,9 +91,7 @@ def _require_disk(job: Job, unfinished: Path) -> None:
 def _fit(job: Job, model: Model, saved: Path, console: Console) -> Curves:
     examples, name = saved.parent / job.examples_key, job.settings.press_name
     examples.mkdir(exist_ok=True)
-    own: dict[str, Any] = {key: getattr(job, key) for key in ("style", "press", "recipe", "texts", "n_held")}
-    course = Course(model=model, prompter=job.source.prompter, seed=job.settings.seed, folder=examples, **own)
-    trainer = TRAINERS[job.method](course)
+    trainer = TRAINERS[job.method](job.course(model, examples))
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console, refresh_per_second=2) as bars:
         reading = bars.add_task("Contexts", total=len(job.texts))
         for done in trainer.prepare():

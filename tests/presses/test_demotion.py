@@ -44,6 +44,11 @@ def test_a_token_must_repeat_and_joiners_count_as_repeats(tiny):
     assert demoted_text(tiny, "a-b-c-d-") == ["-"]
 
 
+def test_the_ablation_demotes_joiners_too(tiny):
+    assert demoted_text(tiny, "aaaa 1-2-3-4-5", "knorm press.structure_joiners=true") == ["-"] * 4
+    assert demoted_text(tiny, "aaaa 1-2-3-4-5") == []
+
+
 def test_prefix_sinks_window_and_question_are_left_alone(tiny):
     def positions(spec):
         return list(viewed(tiny, f"{spec} press.structure_demotion=0.1", "\n" * 10 + "?" * 4).view.demoted)
