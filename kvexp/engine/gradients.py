@@ -6,6 +6,7 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from kvexp.engine.attention import as_bias
@@ -13,6 +14,9 @@ from kvexp.engine.cache import Cache, Pairs
 from kvexp.engine.prefill import Context
 from kvexp.models import seam
 from kvexp.models.model import QKV, Model
+
+# Not cuDNN, which builds a plan for each new length.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def feed_with_gradients(
@@ -46,7 +50,8 @@ def feed_with_gradients(
             mask[..., -1] = qkv.sinks.repeat_interleave(n_fed, 1)
         queries = qkv.queries.flatten(2, 3)
         if layer.softcap is None:
-            output = scaled_dot_product_attention(queries, keys, values, mask, scale=layer.scale)
+            with sdpa_kernel(_KERNELS):
+                output = scaled_dot_product_attention(queries, keys, values, mask, scale=layer.scale)
         else:
             logits = (queries.float() @ keys.float().mT * (layer.scale / layer.softcap)).tanh() * layer.softcap
             output = (logits + mask).softmax(-1).to(values.dtype) @ values
