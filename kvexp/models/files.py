@@ -70,6 +70,7 @@ def read_weights(folder: Path, config: Any, settings: ModelSettings) -> Any:
             trust_remote_code=False,
             attn_implementation=None,  # config.json could name a kernel on the Hub
             experts_implementation=None,
+            use_kernels=False,  # on a GPU, transformers would fetch code from the Hub, which no result's key covers
             output_loading_info=True,
         )
     if report["missing_keys"]:  # transformers would fill them at random

@@ -176,9 +176,10 @@ def test_an_mxfp4_checkpoint_runs_as_its_dequantised_weights(tmp_path, dtype):
     assert_same(*(Lab(folder, dtype=dtype).one("kvzip_plus", ROW) for folder in (mxfp4, plain)))
 
 
-def test_a_configuration_cannot_ask_for_a_kernel_from_the_hub(folder):
+def test_no_kernel_comes_from_the_hub_by_default_or_by_configuration(folder):
     edit(folder / "config.json", attn_implementation="not a kernel", experts_implementation="nor this")
-    assert source_of(folder).network().config._attn_implementation == "sdpa"
+    network = source_of(folder).network()
+    assert network.config._attn_implementation == "sdpa" and not network.use_kernels
 
 
 def test_a_gpu_without_bfloat16_gets_float16(folder, monkeypatch):
