@@ -12,11 +12,10 @@ import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 import kvexp
-from benchmarks.speed.measures import fastest
+from benchmarks.speed.measures import fastest, random_network
 from benchmarks.speed.report import report
 from benchmarks.speed.workloads import HEADLINE, NEW_TOKENS, PEERS, WORKLOADS, Workload
 from kvexp.cli.sweep import compose_grid
@@ -38,7 +37,9 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--peer", type=Path, help="the python of kvpress's environment; without it, kvexp runs alone")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or qwen3-8b-shape")
     parser.add_argument("--layers", type=int, default=36, help="of qwen3-8b-shape, whose weights are random")
+    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--length", type=int, default=2048)
+    parser.add_argument("--contexts", type=int, help="only the first so many of the workload's, on both sides")
     parser.add_argument("--presses", nargs="+", help="only these of the workload's")
     parser.add_argument("--tasks", nargs="+", help="instead of the workload's")
     parser.add_argument("--seed", type=int, default=0)
@@ -51,9 +52,9 @@ def parse() -> argparse.Namespace:
 
 
 def random_qwen(folder: Path, n_layers: int) -> str:
-    config = AutoConfig.for_model("qwen3", num_hidden_layers=n_layers, **QWEN3_8B)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    byte_tokenizer().save_pretrained(folder)
+    """Without weights: each side draws them on its device, which is far faster than reading 16 GB."""
+    AutoConfig.for_model("qwen3", num_hidden_layers=n_layers, dtype="bfloat16", **QWEN3_8B).save_pretrained(folder)
+    byte_tokenizer(size=QWEN3_8B["vocab_size"]).save_pretrained(folder)
     return str(folder)
 
 
@@ -61,7 +62,7 @@ def prepare(workload: Workload, options: argparse.Namespace, folder: Path) -> di
     """What both sides are given, with random checkpoints in `folder` for the presses that need one."""
     dataset = [f"dataset.length={options.length}", f"dataset.limit={workload.limit}"]
     dataset += [f"dataset.tasks=[{','.join(workload.tasks)}]", f"model.name={options.model}"]
-    [settings] = compose_grid(dataset, [], multirun=False)
+    [settings] = compose_grid([*dataset, f"model.dtype={options.dtype}"], [], multirun=False)
     source = Source(settings.model, local_accelerator())
     rows = load_rows(settings.dataset, seed=options.seed, count_tokens=lambda text: len(source.prompter.encode(text)))
     if workload.prompts:
@@ -73,13 +74,14 @@ def prepare(workload: Workload, options: argparse.Namespace, folder: Path) -> di
     needs = overrides(save_checkpoints(folder, shape, name), shape["num_hidden_layers"], name)
     return {
         "model": options.model,
+        "is_random": options.is_random,
         "device": source.settings.device,
         "dtype": source.settings.dtype,
         "kvexp": [f"press={press} ratio={r} {needs[press.split()[0]]}".split() for press, r in workload.cells],
         "kvpress": [re.sub(r"\br\b", str(ratio), PEERS[press]) for press, ratio in workload.cells],
         "contexts": [
             [asdict(replace(row, question=f"({n}) " * bool(n) + row.question)) for n in range(workload.questions)]
-            for row in rows
+            for row in rows[: options.contexts]
         ],
         "warm_up": asdict(replace(rows[0], context=rows[0].context[:400], max_new_tokens=2)),
         "alone": workload.alone,
@@ -93,13 +95,15 @@ def run_side(python: Path | str, side: str, job: dict, folder: Path) -> dict:
     given.write_text(json.dumps(job))
     quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
     command = [os.path.abspath(python), "-m", f"benchmarks.speed.{side}", given, taken]
-    subprocess.run(command, cwd=folder, env=os.environ | quiet | {"PYTHONPATH": str(ROOT)}, check=True)
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    subprocess.run(command, cwd=folder, env=os.environ | quiet | {"PYTHONPATH": path}, check=True)
     return json.loads(taken.read_text())
 
 
 def run_peer(options: argparse.Namespace, job: dict, folder: Path) -> dict:
     texts = [[row[key] for key in PEER_READS] for rows in job["contexts"] for row in rows]
-    decisive = [texts, options.native, *(job[key] for key in ("model", "device", "dtype", "kvpress", "repeats"))]
+    model = options.layers if options.is_random else job["model"]  # a random model's folder is new in each run
+    decisive = [texts, options.native, model, *(job[key] for key in ("device", "dtype", "kvpress", "repeats"))]
     kept = (options.keep_peer or folder) / f"{hashlib.sha256(json.dumps(decisive).encode()).hexdigest()[:16]}.json"
     if kept.exists():
         print(f"kvpress's side is from an earlier run: {kept}")
@@ -129,8 +133,11 @@ def main() -> None:
     print(f"python -m benchmarks.speed {shlex.join(sys.argv[1:])}")
     os.environ.update({} if options.native else AVX2)  # for the processes that are timed
     with tempfile.TemporaryDirectory() as temporary:
-        if options.model == "qwen3-8b-shape":
+        options.is_random = options.model == "qwen3-8b-shape"
+        if options.is_random:
             options.model = random_qwen(Path(temporary, options.model), options.layers)
+        if options.is_random and options.interfaces:
+            random_network(options.model, local_accelerator(), "bfloat16").save_pretrained(options.model)
         for name in options.workloads:
             workload, folder = WORKLOADS[name], Path(temporary, name)
             presses = tuple(p for p in workload.presses if not options.presses or p.split()[0] in options.presses)

@@ -5,9 +5,10 @@ import resource
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 T = TypeVar("T")
 
@@ -20,6 +21,17 @@ def fastest(work: Callable[[], T], repeats: int) -> tuple[float, T]:
         result = work()
         timed.append((time.perf_counter() - began, result))
     return min(timed, key=lambda pair: pair[0])
+
+
+def random_network(folder: str, device: str, dtype: str, **options: Any) -> Any:
+    """Of the folder's shape, and the same under every version of transformers."""
+    config, generator = AutoConfig.from_pretrained(folder), torch.Generator(device).manual_seed(0)
+    with torch.device(device):
+        network = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype), **options)
+    for _, weight in sorted(network.named_parameters(), key=lambda named: named[0]):
+        if weight.ndim > 1:
+            weight.data.normal_(std=config.initializer_range, generator=generator)
+    return network.eval()
 
 
 def peak_bytes(device: str) -> int:

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed.measures import fastest, peak_bytes
+from benchmarks.speed.measures import fastest, peak_bytes, random_network
 from kvexp.cli.sweep import compose_grid
 from kvexp.data.rows import Row
+from kvexp.engine import drafts
 from kvexp.models.linear import product
 from kvexp.models.model import Model
 from kvexp.models.source import Source
@@ -30,7 +31,11 @@ class Bench:
         self.source = Source(grid[0].model, job["device"])
         self.cells = [Cell.of(settings).on(self.source.settings, self.source.architecture) for settings in grid]
         self.contexts = [[_row(fields) for fields in rows] for rows in job["contexts"]]
-        self.model, self.repeats = self.source.load(), job["repeats"]
+        network = None
+        if job["is_random"]:
+            network = random_network(job["model"], job["device"], job["dtype"])
+            drafts.LONGEST = 0  # such a model soon repeats itself, which drafts would turn into speed
+        self.model, self.repeats = self.source.load(network), job["repeats"]
         self.run(self.cells, [[_row(job["warm_up"])]])  # this loads checkpoints too
 
     def run(self, cells: list[Cell], contexts: list[list[Row]]) -> tuple[float, list[list[Result]]]:

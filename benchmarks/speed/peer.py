@@ -13,7 +13,7 @@ import torch
 from kvpress.presses import duo_attention_press, fastkvzip_press, lukv_press, restorekv_press
 from transformers import pipeline
 
-from benchmarks.speed.measures import fastest, peak_bytes
+from benchmarks.speed.measures import fastest, peak_bytes, random_network
 
 # These leave layers of unequal length, which kvpress can run only under flash attention or with `fit_mask`.
 UNEVEN = ("PyramidKV", "KVComposePress(True", "SimLayerKV", "PerLayer")
@@ -47,9 +47,11 @@ def fit_mask(module: Any, args: tuple, kwargs: dict) -> tuple[tuple, dict] | Non
     return args, kwargs | {"attention_mask": mask.repeat_interleave(module.num_key_value_groups, 1)}
 
 
-def load(model: str, expression: str, **options: Any) -> Any:
-    attention = "eager" if "Observed" in expression else "sdpa"
-    return pipeline("kv-press-text-generation", model=model, model_kwargs={"attn_implementation": attention}, **options)
+def load(model: str, expression: str, is_random: bool = False, **options: Any) -> Any:
+    attention = {"attn_implementation": "eager" if "Observed" in expression else "sdpa"}
+    if is_random:
+        options |= {"model": random_network(model, **options, **attention), "tokenizer": model}
+    return pipeline("kv-press-text-generation", model_kwargs=attention, **{"model": model} | options)
 
 
 def ask(pipe: Any, press: Any, rows: list[dict], query_aware: bool = False) -> list[str]:
@@ -72,11 +74,12 @@ def ask_all(pipe: Any, press: Any, contexts: list[list[dict]]) -> list[str]:
 
 def measure(job: dict) -> dict:
     use_local_checkpoints(job["model"])
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for each new length, and so at every step
     pipe, seconds, answers = None, [], []
     for expression in job["kvpress"]:
         alters_model = any(name in expression for name in (*UNEVEN, "KVCompose", "Observed", "Finch", "Restore"))
         if pipe is None or alters_model:
-            pipe = load(job["model"], expression, device=job["device"], dtype=job["dtype"])
+            pipe = load(job["model"], expression, job["is_random"], device=job["device"], dtype=job["dtype"])
             ask(pipe, None, [job["warm_up"]])
         if any(name in expression for name in UNEVEN):
             for block in pipe.model.model.layers:

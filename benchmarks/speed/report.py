@@ -21,7 +21,7 @@ def report(name: str, workload: Workload, job: dict, ours: dict, peer: dict | No
         (phase, seconds, work and f"{work / seconds / ours['rate']:.0%}")
         for phase, (seconds, work) in ours["phases"].items()
     ]
-    print(tabulate(phases, ("phase", "seconds", f"share of {ours['rate'] / 1e9:.0f} GFLOP/s"), floatfmt=".1f"))
+    print(tabulate(phases, ("phase", "seconds", f"share of {ours['rate'] / 1e9:.0f} GFLOP/s"), floatfmt=".2f"))
     if workload.alone:
         met &= _each_cell(workload, ours, peer)
     return met

@@ -40,9 +40,10 @@ MULTIMODAL = {
 }
 
 
-def byte_tokenizer(characters=""):
-    """One token for each byte, and for each of `characters`."""
+def byte_tokenizer(characters="", size=0):
+    """One token for each byte, and for each of `characters`. Up to `size` come tokens that only a model can write."""
     vocabulary = {token: i for i, token in enumerate([*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())])}
+    vocabulary |= {f"<{i}>": i for i in range(len(vocabulary), size)}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
