@@ -36,5 +36,6 @@ batch_size: null  # most sequences decoded at once; null: from free memory
 
 hydra:  # only its own launchers and sweepers write here
   job: {name: kvexp}
+  job_logging: {loggers: {fontTools: {level: WARNING}}}  # or each PDF figure logs 55 lines
   run: {dir: '${output_dir}/hydra/${now:%Y-%m-%d_%H-%M-%S}'}
   sweep: {dir: '${output_dir}/hydra/${now:%Y-%m-%d_%H-%M-%S}'}

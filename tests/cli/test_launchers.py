@@ -1,5 +1,8 @@
 """Hydra's own launchers, and the score that a job hands back."""
 
+import os
+from pathlib import Path
+
 import pytest
 
 import kvexp
@@ -20,9 +23,11 @@ class Keep(Callback):
 def launched(job, *changes):
     """The command's process, and what each of its jobs returned."""
     (job.presets / "keeping.py").write_text(CALLBACK)
-    process = job.start(*changes, "+hydra.callbacks.keep._target_=keeping.Keep", PYTHONPATH=str(job.presets))
+    path = os.pathsep.join([str(job.presets), str(Path(kvexp.__file__).parents[1])])
+    process = job.start(*changes, "+hydra.callbacks.keep._target_=keeping.Keep", PYTHONPATH=path)
     output = finish(process)
     assert process.returncode == 0, output
+    assert "fontTools" not in output + "".join(log.read_text() for log in job.output.rglob("*.log"))
     return process, [float(path.read_text()) for path in sorted(job.presets.glob("returned_*"))]
 
 
