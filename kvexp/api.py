@@ -25,17 +25,27 @@ def run(*overrides: str, config_dir: Path | str | None = None) -> "pd.DataFrame"
 
 
 def load_runs(output_dir: Path | str = "outputs") -> "pd.DataFrame":
-    """One line for every stored run."""
-    from kvexp.results import load
+    """One line for every stored run, oldest grid first; `grid` is the last grid that held it."""
+    from kvexp.results.analysis.runs import analyse
+    from kvexp.results.analysis.tables import runs_table
+    from kvexp.results.store.store import Store
 
-    return load.load_runs(output_dir)
+    with Store.existing(output_dir) as store:
+        grids = store.latest_grids()
+        table = runs_table(analyse(store, store.runs()))
+    table.insert(1, "grid", list(grids.values()))
+    return table
 
 
 def load_predictions(run: str, output_dir: Path | str = "outputs") -> "pd.DataFrame":
     """One line for every row, turn and sample of a run, named by its id in the `run` column."""
-    from kvexp.results import load
+    import pandas as pd
 
-    return load.load_predictions(output_dir, run)
+    from kvexp.results.store.predictions import predictions
+    from kvexp.results.store.store import Store
+
+    with Store.existing(output_dir) as store:
+        return pd.DataFrame(predictions(store, store.run(run)))
 
 
 def compare(
@@ -50,6 +60,8 @@ def compare(
 
     >>> kvexp.compare("mine", "kvzip")
     """
-    from kvexp.results import load
+    from kvexp.results.analysis.compare import compare
+    from kvexp.results.store.store import Store
 
-    return load.load_comparison(output_dir, a, b, by, by_task)
+    with Store.existing(output_dir) as store:
+        return compare(store, a, b, by=by, by_task=by_task).table()

@@ -3,6 +3,8 @@
 import os
 import re
 import traceback
+from collections.abc import Iterable
+from difflib import get_close_matches
 
 from pydantic import ValidationError
 
@@ -31,6 +33,11 @@ def printable(text: str) -> str:
 def trace(error: BaseException) -> str:
     """The traceback, on lines of its own, if the user has asked for tracebacks; else nothing."""
     return "\n" + "".join(traceback.format_exception(error)).rstrip() if os.environ.get(FULL_ERROR) == "1" else ""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to append, or nothing if no name is close."""
+    return "".join(f" Did you mean {close}?" for close in get_close_matches(name.lower(), list(known), n=1))
 
 
 def invalid_settings(error: ValidationError, prefix: str = "") -> KvexpError:

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,16 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from kvexp.config import CONF
-from kvexp.errors import KvexpError
+from kvexp.errors import KvexpError, did_you_mean
 
 
 def choices(group: str, folders: Sequence[Path]) -> list[str]:
     return sorted(path.stem for folder in (CONF, *folders) for path in (folder / group).glob("*.yaml"))
+
+
+def check_known(key: str, name: str, known: Sequence[str], advice: str = "") -> None:
+    if name not in known:
+        raise KvexpError(f"{key}={name} is unknown.{did_you_mean(name, known)}{advice} Choose from {', '.join(known)}.")
 
 
 def adopt(folders: Sequence[Path]) -> None:
@@ -49,10 +53,7 @@ def overlaid(preset: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _merged(group: str, name: str, folders: Sequence[Path], heirs: tuple[str, ...]) -> dict[str, Any]:
-    known = choices(group, folders)
-    if name not in known:
-        hint = "".join(f" Did you mean {near}?" for near in get_close_matches(name, known, 1))
-        raise KvexpError(f"{group}={name} is unknown.{hint} Choose from {', '.join(known)}.")
+    check_known(group, name, choices(group, folders))
     path = next(path for folder in (CONF, *folders) if (path := folder / group / f"{name}.yaml").exists())
     loaded = OmegaConf.load(path)
     if not isinstance(loaded, DictConfig):

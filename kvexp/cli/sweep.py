@@ -7,7 +7,6 @@ A key on the command line replaces that key in every product. An option goes to 
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
-from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,8 +18,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from kvexp.cli.cell import Presets, merge_presets, plain_errors, settings_of
 from kvexp.cli.overrides import check_size, parse, read, spellings
 from kvexp.config import GROUPS, Settings
-from kvexp.errors import KvexpError, invalid_settings
-from kvexp.presets import adopt, choices
+from kvexp.errors import KvexpError, did_you_mean, invalid_settings
+from kvexp.presets import adopt, check_known, choices
 
 # A key on the command line also replaces these of a preset, which would otherwise win over it or repeat its cells.
 _RIVALS = {
@@ -106,7 +105,7 @@ class Sweep:
         distinct = {repr(cell): cell for cell in itertools.starmap(settings_of, self._configs())}
         cells, given = list(distinct.values()), {axis.key for axis in self.typed}
         for reference in {cell.reference for cell in cells if cell.reference}:
-            _check_known("reference", reference, self._names("press"))
+            check_known("reference", reference, self._names("press"))
         filters = given & {"sampling.top_p", "sampling.top_k"}
         if filters and not given & {"sampling", "sampling.temperature"} and not cells[0].sampling.temperature:
             raise KvexpError(f"{min(filters)} changes nothing in greedy decoding: set sampling.temperature too")
@@ -125,8 +124,9 @@ class Sweep:
             known = self._names(group)
             axis = Axis(override, spellings(override, known), bool(known) and not isinstance(override.value(), dict))
             if group in GROUPS and axis.chooses_preset and not override.is_delete():
+                advice = " For any other model, set model.name." if group == "model" else ""
                 for line in axis.lines:
-                    _check_known(group, str(parse(line).value()), known)
+                    check_known(group, str(parse(line).value()), known, advice)
             axes.append(axis)
         return axes
 
@@ -166,12 +166,6 @@ def _spelled(value: Any) -> str:
     return "null" if value is None else str(value)
 
 
-def _check_known(key: str, name: str, known: Sequence[str]) -> None:
-    if name not in known:
-        advice = " For any other model, set model.name." if key == "model" else ""
-        raise KvexpError(f"{key}={name} is unknown.{_hint(name, known)}{advice} Choose from {', '.join(known)}.")
-
-
 def _check_used(axes: Sequence[Axis], parts: Sequence[tuple[Presets, list[Axis]]]) -> None:
     used = {axis.key for _, applied in parts for axis in applied}
     for key in (axis.key for axis in axes if not axis.chooses_preset and axis.key not in used):
@@ -180,11 +174,7 @@ def _check_used(axes: Sequence[Axis], parts: Sequence[tuple[Presets, list[Axis]]
         owners = list(dict.fromkeys(str(presets.chosen.get(parent)) for presets, _ in parts))
         owner = f"{parent}={','.join(owners)}" if parent in GROUPS else parent or "kvexp"
         listed = f" {'They have' if owners[1:] else 'It has'} {', '.join(known)}."
-        hint = _hint(name, known if parent else [*known, *GROUPS])
+        hint = did_you_mean(name, known if parent else [*known, *GROUPS])
         raise KvexpError(
             f"{key} is not a setting of {owner}.{hint}{listed if known else f' To add it, write +{key}=...'}"
         )
-
-
-def _hint(name: str, known: Sequence[str]) -> str:
-    return "".join(f" Did you mean {close}?" for close in get_close_matches(name.lower(), known, n=1))

@@ -3,7 +3,6 @@
 import codecs
 import re
 from collections.abc import Collection, Iterable
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -31,14 +30,13 @@ from kvexp.data.catalog import (
 )
 from kvexp.data.limits import MAX_GENERATED_ROWS, MAX_GENERATED_TOKENS, MAX_LENGTH, MAX_ROWS
 from kvexp.data.metrics.registry import GENERAL_METRICS, METRICS
-from kvexp.errors import KvexpError, invalid_settings
+from kvexp.errors import KvexpError, did_you_mean, invalid_settings
 
 
 def check_tasks(asked: Iterable[str], known: Collection[str], source: str) -> None:
     for task in asked:
         if task not in known:
-            close = get_close_matches(task, known, n=1)
-            hint = f" Did you mean {close[0]}?" if close else ""
+            hint = did_you_mean(task, known)
             listed = ", ".join(list(known)[:40]) + (", ..." if len(known) > 40 else "")
             raise KvexpError(f"dataset.tasks: {source} has no task {task!r}.{hint} Its tasks are {listed}")
 

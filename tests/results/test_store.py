@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from kvexp import load_predictions, load_runs
 from kvexp.errors import KvexpError
-from kvexp.results.load import load_predictions, load_runs
 from kvexp.results.store.answers import Score
 from kvexp.results.store.records import TokenView
 from kvexp.results.store.store import Store
@@ -108,7 +108,7 @@ def test_identical_rows_share_a_result_and_both_count(tmp_path):
         fill(store, [cell], [right, wrong, replace(right, index=2)], lambda _, row: make_result(90 * (row != wrong)))
     [line] = load_runs(tmp_path).to_dict("records")
     assert (line["rows"], line["score/mean"], line["seconds/decode"]) == (3, 60, 1.0)
-    assert list(load_predictions(tmp_path, line["run"])["row"]) == [0, 1, 2]
+    assert list(load_predictions(line["run"], tmp_path)["row"]) == [0, 1, 2]
 
 
 def test_processes_open_a_new_store_at_once_and_lose_nothing(tmp_path):

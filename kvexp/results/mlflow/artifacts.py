@@ -29,7 +29,7 @@ def write_artifacts(store: Store, grid: Grid, analysis: Analysis, folder: Path) 
     store.write_source(analysis.run, folder / "source")
     if analysis.summary:
         from kvexp.results.analysis.tables import classes_by_layer, classes_by_task, task_scores
-        from kvexp.results.report.figures import budget_histogram
+        from kvexp.results.report.histogram import budget_histogram
         from kvexp.results.report.table_formats import to_csv
 
         (folder / "budget.png").write_bytes(budget_histogram(analysis.name, analysis.summary))

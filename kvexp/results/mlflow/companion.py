@@ -74,7 +74,7 @@ def _work(connection: Connection, output_dir: Path) -> None:
     os.environ.setdefault("MLFLOW_SQLALCHEMYSTORE_POOLCLASS", "QueuePool")  # it will not outlive the folder
     gc.disable()  # imports make a million objects, and no garbage
     warm_up(output_dir)
-    for module in ("analysis.tables", "report.figures", "report.table_formats"):  # for the artifacts
+    for module in ("analysis.tables", "report.histogram", "report.table_formats"):  # for the artifacts
         import_module(f"kvexp.results.{module}")
     gc.freeze()
     gc.enable()
