@@ -55,7 +55,7 @@ class RayExecutor:
             threads=max(1, int(cores)),
             memory_share=1.0 if on_gpu else 1 / n_workers,
         )
-        log.info("Starting %d workers on Ray.", n_workers)
+        log.info("Starting %d worker%s on Ray.", n_workers, "s" * (n_workers > 1))
         team = _Team(briefing, needs, Ledger(jobs))
         self._stack.callback(team.dismiss)
         yield from team.run(n_workers)
