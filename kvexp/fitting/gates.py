@@ -17,6 +17,8 @@ Weights = dict[str, Tensor]
 
 
 class GateTrainer(SampleTrainer):
+    baseline_name = "a constant for each head"
+
     def __init__(self, course: Course) -> None:
         super().__init__(course)
         self.architecture = course.model.architecture
@@ -30,18 +32,30 @@ class GateTrainer(SampleTrainer):
     def initial(self) -> Weights:
         raise NotImplementedError
 
-    def loss(self, weights: Weights, hidden: Tensor, scores: Tensor) -> Tensor:
-        """Of one layer: a mean over tokens and heads."""
+    def estimates(self, weights: Weights, hidden: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def targets(self, scores: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def loss(self, estimates: Tensor, targets: Tensor) -> Tensor:
+        """A mean."""
         raise NotImplementedError
 
     def losses(self, hidden: Tensor, scores: Tensor) -> Tensor:
-        rows = enumerate(self.layers)
-        return torch.stack([self.loss(weights, hidden[:, row].float(), scores[:, row]) for row, weights in rows])
+        """`[layer]`"""
+        estimates = (self.estimates(weights, hidden[:, row].float()) for row, weights in enumerate(self.layers))
+        return torch.stack(list(map(self.loss, estimates, self.targets(scores).unbind(1))))
 
     @torch.no_grad()
     def held_out_loss(self) -> float:
         files = (self.joined([self.read(number)]) for number in range(self.course.n_held))
         return float(torch.stack([self.losses(*file) for file in files]).mean())
+
+    def baseline_loss(self, untrained: float) -> float:
+        mean = torch.stack([self.targets(self.read(number)[1]).mean(0) for number in self.training]).mean(0)
+        held_out = (self.targets(self.read(number)[1]) for number in range(self.course.n_held))
+        return float(torch.stack([self.loss(mean.expand_as(targets), targets) for targets in held_out]).mean())
 
     def every_layer(self) -> list[Weights]:
         """The published layouts go by the model's layer numbers. A layer that is not compressed gets zeros."""
@@ -75,10 +89,15 @@ class FastKVzipTrainer(GateTrainer):
             for name, shape in gate_shapes(self.architecture).items()
         }
 
-    def loss(self, weights: Weights, hidden: Tensor, scores: Tensor) -> Tensor:
-        estimates = gate_scores(hidden, weights, weights)
+    def estimates(self, weights: Weights, hidden: Tensor) -> Tensor:
+        return gate_scores(hidden, weights, weights)
+
+    def targets(self, scores: Tensor) -> Tensor:
+        return scores.clamp(0, 1)
+
+    def loss(self, estimates: Tensor, targets: Tensor) -> Tensor:
         # On a GPU, the loss would answer a NaN with a device-side assertion.
-        return binary_cross_entropy(estimates.nan_to_num(), scores.clamp(0, 1)) + 0 * estimates.sum()
+        return binary_cross_entropy(estimates.nan_to_num(), targets) + 0 * estimates.sum()
 
     def step(self, number: int) -> float:
         losses = self.losses(*self.batch(number))
@@ -103,8 +122,14 @@ class KVzapTrainer(GateTrainer):
         shapes = kvzap_shapes(self.architecture, self.recipe.get("width"))
         return {name: _as_linear(shape, shapes[name.replace("bias", "weight")][1]) for name, shape in shapes.items()}
 
-    def loss(self, weights: Weights, hidden: Tensor, scores: Tensor) -> Tensor:
-        return mse_loss(kvzap_scores(hidden, weights), scores.clamp(min=SMALLEST_SCORE).log())
+    def estimates(self, weights: Weights, hidden: Tensor) -> Tensor:
+        return kvzap_scores(hidden, weights)
+
+    def targets(self, scores: Tensor) -> Tensor:
+        return scores.clamp(min=SMALLEST_SCORE).log()
+
+    def loss(self, estimates: Tensor, targets: Tensor) -> Tensor:
+        return mse_loss(estimates, targets)
 
     def save(self, folder: Path) -> None:
         layers, architecture = self.every_layer(), self.architecture
@@ -130,7 +155,7 @@ class KVzapLinearTrainer(KVzapTrainer):
         gram = torch.zeros(size, size, dtype=torch.float64, device=device)  # of inputs, a 1 and targets
         for text in self.training:
             hidden, scores = (x.to(device).double() for x in self.read(text, (slice(None), number)))
-            table = torch.cat([hidden, torch.ones_like(hidden[:, :1]), scores.clamp(min=SMALLEST_SCORE).log()], 1)
+            table = torch.cat([hidden, torch.ones_like(hidden[:, :1]), self.targets(scores)], 1)
             gram.addmm_(table.T, table)
         inputs, targets = slice(width + 1), slice(width + 1, None)
         penalised = gram[inputs, inputs].clone()

@@ -1,6 +1,5 @@
 """One fit: its settings checked, its texts chosen, and the names that its work is kept under."""
 
-import json
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -11,6 +10,7 @@ from typing import Any
 from kvexp.config import Recipe, Settings
 from kvexp.errors import KvexpError
 from kvexp.fitting.gates import FastKVzipTrainer, KVzapLinearTrainer, KVzapMLPTrainer
+from kvexp.fitting.record import mark, read_record, shingles
 from kvexp.fitting.restore import RestoreTrainer
 from kvexp.fitting.texts import Text, choose_texts
 from kvexp.fitting.trainer import Course, Trainer
@@ -19,7 +19,7 @@ from kvexp.models.model import Model
 from kvexp.models.prompts import PromptStyle
 from kvexp.models.source import Source, local_accelerator
 from kvexp.presses.catalog import bind_press, checkpointed_parts, press_of
-from kvexp.presses.checkpoint import FIT_RECORD
+from kvexp.presses.checkpoint import Checkpointed
 from kvexp.presses.identity import identity
 from kvexp.presses.press import Press
 from kvexp.presses.scorers.kvzip import KVzip
@@ -43,18 +43,21 @@ class Job:
     settings: Settings
     source: Source
     press: Press
-    method: str
+    part: Checkpointed  # of the press, that reads the checkpoint
     recipe: Mapping[str, Any]
     texts: Sequence[Text]
     n_held: int
     folder: Path  # of the checkpoint
+
+    @property
+    def method(self) -> str:
+        return _method(self.part)
 
     @cached_property
     def style(self) -> PromptStyle:
         style, window = prompt_style(self.settings, Press()), self.source.prompter.window
         return replace(
             style,
-            question="uncompressed",
             truncate=style.truncate or "right",
             max_context_tokens=min(style.max_context_tokens or window, self.recipe["length"], window * 3 // 4),
             max_new_tokens=self.recipe.get("reply_tokens", 1),
@@ -76,25 +79,45 @@ class Job:
         own: dict[str, Any] = {key: getattr(self, key) for key in ("style", "press", "recipe", "texts", "n_held")}
         return Course(model=model, prompter=self.source.prompter, seed=self.settings.seed, folder=examples, **own)
 
+    @cached_property
+    def marks(self) -> list[str]:
+        """Of each context, and of the shingles of what is read of it. A row that cannot be read shows here."""
+        prompter, found, n_tokens, n_cut = self.source.prompter, set(), 0, 0
+        for row in (text.asked[0] for text in self.texts):
+            try:
+                prompt = prompter.build(row, self.style)
+            except KvexpError as error:
+                raise KvexpError(str(error).replace("max_context_tokens", "fit.length")) from None
+            read = list(prompt.context.tokens[prompt.n_prefix :])
+            found |= {mark(row.context), *shingles(prompter.decode(read))}
+            n_tokens, n_cut = n_tokens + len(read), n_cut + bool(prompt.truncated)
+        name, n_texts, cut = self.settings.press_name, len(self.texts), f"; {n_cut} are cut to fit.length" * bool(n_cut)
+        log.info("%s reads %d contexts, of %d tokens on average%s.", name, n_texts, n_tokens / n_texts, cut)
+        return sorted(found)
+
     def record(self) -> dict[str, Any] | None:
         """Of the fit that the folder holds, which must be this one."""
         names = {path.name for path in self.folder.glob("*") if not path.name.startswith(".")} - {UNFINISHED}
-        if not names:
-            return None
-        try:
-            record = json.loads((self.folder / FIT_RECORD).read_bytes())
-            if record["key"] == self.key:
-                return record
-            held = "another fit"
-        except (OSError, ValueError, KeyError, TypeError):
-            held = f"other files, such as {min(names)}"
+        record = read_record(self.folder)
+        if not names or (record and record["key"] == self.key):
+            return record
+        held = "another fit" if record else f"other files, such as {min(names)}"
         raise KvexpError(f"fit.to: {self.folder} holds {held}, and nothing is overwritten. Choose another folder")
+
+    @property
+    def has_weights(self) -> bool:
+        try:
+            self.part.model_copy(update={"checkpoint": str(self.folder.resolve())}).bind(self.source.architecture)
+        except KvexpError:
+            return False
+        return True
 
 
 def plan_jobs(grid: Sequence[Settings]) -> tuple[list[Job], Path]:
     """Checks all that needs no weights. Also returns the folder for unfinished work."""
     first, presses = grid[0], [press_of(settings.model_copy(update={"ratio": 0.5})) for settings in grid]
-    methods = [_method(settings, press) for settings, press in zip(grid, presses, strict=True)]
+    parts = list(map(_fitted_part, grid, presses))
+    methods = list(map(_method, parts))
     assert first.fit is not None and first.fit.to is not None
     others = {repr(settings.model_copy(update={"press_name": "", "press": None})) for settings in grid}
     if len(others) > 1 or len({settings.press_name for settings in grid}) < len(grid):
@@ -106,6 +129,8 @@ def plan_jobs(grid: Sequence[Settings]) -> tuple[list[Job], Path]:
     root = first.fit.to.expanduser()
     if root.exists() and not root.is_dir():
         raise KvexpError(f"fit.to: {root} is a file, not a folder")
+    if first.output_dir.expanduser().resolve().is_relative_to(root.resolve()):
+        raise KvexpError(f"fit.to: {root} would hold output_dir too. Give the checkpoint a folder of its own")
 
     source, jobs = Source(first.model, local_accelerator()), []
     bind_press(Press(scorer=KVzip()), source.architecture)  # refuses a model with nothing to press
@@ -115,17 +140,17 @@ def plan_jobs(grid: Sequence[Settings]) -> tuple[list[Job], Path]:
     chosen = choose_texts(first, source.prompter, most)
     if len(chosen) < most:
         log.info("The dataset has %d contexts, of the %d that the recipe would read.", len(chosen), most)
-    for settings, press, method, recipe in zip(grid, presses, methods, recipes, strict=True):
+    for settings, press, part, recipe in zip(grid, presses, parts, recipes, strict=True):
         texts = chosen[: max(2, recipe["contexts"])]
         n_held = min(max(1, round(len(texts) * first.fit.held_out)), len(texts) - 1, MOST_HELD_OUT)
         folder = root / settings.press_name if len(grid) > 1 else root
-        parts: dict[str, Any] = {"press": press, "method": method, "recipe": recipe, "texts": texts, "n_held": n_held}
-        jobs.append(Job(settings=settings, source=source, folder=folder, **parts))
-        jobs[-1].record()
+        own: dict[str, Any] = {"press": press, "part": part, "recipe": recipe, "texts": texts, "n_held": n_held}
+        jobs.append(Job(settings=settings, source=source, folder=folder, **own))
+        _ = jobs[-1].record() or jobs[-1].marks
     return jobs, root / UNFINISHED
 
 
-def _method(settings: Settings, press: Press) -> str:
+def _fitted_part(settings: Settings, press: Press) -> Checkpointed:
     part = next((part for part in checkpointed_parts(press) if part.fitted_by), None)
     if part is None:
         raise KvexpError(
@@ -134,6 +159,8 @@ def _method(settings: Settings, press: Press) -> str:
         )
     if part.given:
         raise KvexpError("press.checkpoint is what a run reads. A fit starts afresh, and writes to fit.to")
-    if press.quantiser or press.prefill_chunk:
-        raise KvexpError("a fit takes no quant or prefill_chunk; give those to the runs that use its checkpoint")
+    return part
+
+
+def _method(part: Checkpointed) -> str:
     return str(part.fitted_by).removesuffix("_plus")

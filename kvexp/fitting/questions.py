@@ -1,5 +1,6 @@
 """Questions that suit any text. The model's own replies to them are what RestoreKV learns to keep."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
 
@@ -18,15 +19,18 @@ _QUOTING = "Quote a passage of the text, word for word.", "Copy out part of the 
 _QUOTED = 32  # characters
 
 
-def questions_on(asked: list[Row], text: str, number: int, rng: Random) -> list[Row]:
+def questions_on(asked: Sequence[Row], text: str, number: int, rng: Random) -> list[Row]:
     """The dataset's own, for at most half; the others are in turn general and ask for a passage of `text`."""
-    own = [row for row in asked if row.question.strip()]
-    rows, general = rng.sample(own, min(len(own), -(-number // 2))), rng.sample(_GENERAL, len(_GENERAL))
+    own = [place for place, row in enumerate(asked) if row.question.strip()]
+    rows = [asked[place] for place in rng.sample(own, min(len(own), -(-number // 2)))]
+    general = rng.sample(_GENERAL, len(_GENERAL))
     for place in range(number - len(rows)):
         if place % 2 == 0:
             question, lead = general[place // 2 % len(general)], ""
         else:
-            start = text.rfind(" ", 0, rng.randrange(max(1, len(text) - 2 * _QUOTED))) + 1
+            point = rng.randrange(max(1, len(text) - 2 * _QUOTED))
+            earliest = max(0, point - 4 * _QUOTED)
+            start = text.rfind(" ", earliest, point) + 1 or earliest
             stop = text.find(" ", start + _QUOTED, start + 2 * _QUOTED)
             question, lead = rng.choice(_QUOTING), text[start : stop if stop > 0 else start + _QUOTED].strip()
         rows.append(replace(asked[0], question=f"\n\n{question}", answer_prefix=lead))

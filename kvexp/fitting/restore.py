@@ -32,7 +32,7 @@ from kvexp.presses.scoring import Prefilled, score_context
 
 KEPT = 0.025, 0.25  # the range of the share of the cache that a step keeps
 FIRST_EMBEDDINGS = "\n\nRemember all of the text above."
-TOGETHER = 8  # contexts whose replies are one batch
+TOGETHER = 8  # the most contexts whose replies are one batch
 HELD_BYTES = 2**32  # of caches between steps, and at most a quarter of the free memory; the others are prefilled again
 
 
@@ -46,7 +46,7 @@ def _adaptable(model: Model) -> list[str]:
 class RestoreTrainer(Trainer):
     """An example is a context's scores and, for each question, its tokens and the final states along its reply."""
 
-    loss_name = "symmetric KL"
+    loss_name, baseline_name = "symmetric KL", "untrained restore tokens"
 
     def __init__(self, course: Course) -> None:
         from peft import LoraConfig, get_peft_model
@@ -89,8 +89,10 @@ class RestoreTrainer(Trainer):
         return self.recipe["steps"]
 
     def prepare(self) -> Iterator[int]:
-        numbers = range(len(self.course.texts))
-        for group in (numbers[start : start + TOGETHER] for start in numbers[::TOGETHER]):
+        model, numbers = self.course.model, range(len(self.course.texts))
+        largest = model.architecture.cache_bytes(self.course.style.max_context_tokens or 1, model.dtype.itemsize)
+        size = max(1, min(TOGETHER, room_for_cache(model) // 4 // largest))
+        for group in (numbers[start : start + size] for start in numbers[::size]):
             if self.course.missing(group):
                 self._write(group)
             yield len(group)
@@ -121,7 +123,7 @@ class RestoreTrainer(Trainer):
 
     def _prefill(self, number: int, *scorers: Scorer) -> Prefilled:
         course = self.course
-        prompt = course.prompter.build(course.texts[number].asked[0], course.style)
+        prompt = course.prompt(number)
         model = course.model.for_length(prompt.length)
         prefilled = score_context(model, context_tokens(course.prompter, prompt), scorers)
         size = model.architecture.cache_bytes(len(prompt.context.tokens), model.dtype.itemsize)
@@ -167,7 +169,8 @@ class RestoreTrainer(Trainer):
         from peft import get_peft_model_state_dict
 
         # peft shortens the names, and `up_proj` would then mean a model's routed experts too when it is loaded.
-        replace(self.wrapper.active_peft_config, target_modules=_adaptable(self.course.model)).save_pretrained(folder)
+        config = replace(self.wrapper.active_peft_config, target_modules=_adaptable(self.course.model))
+        replace(config, base_model_name_or_path=None).save_pretrained(folder)  # which is a path on this machine
         adapter = get_peft_model_state_dict(self.wrapper, save_embedding_layers=False)
         save_tensors(adapter, folder / "adapter_model.safetensors")
         save_tensors({"restore_embeddings": self.embeddings}, folder / "restore_embeddings.safetensors")

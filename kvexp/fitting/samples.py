@@ -44,7 +44,7 @@ class SampleTrainer(Trainer):
     @torch.no_grad()
     def _sample(self, number: int) -> dict[str, Tensor]:
         course, n_sink = self.course, KVzip().n_sink
-        prompt = course.prompter.build(course.texts[number].asked[0], course.style)
+        prompt = course.prompt(number)
         n_tokens, hidden = len(prompt.context.tokens), []
         generator = torch.Generator().manual_seed(hash((course.seed, number)))
         # KVzip scores no token of the template, and keeps the sinks by rule. KVzap has no such rule: it must learn it.

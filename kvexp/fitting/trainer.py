@@ -8,13 +8,14 @@ from pathlib import Path
 from random import Random
 from typing import Any, TypeVar
 
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
 from kvexp.fitting.texts import Text
 from kvexp.models.architecture import Architecture
 from kvexp.models.model import Model
-from kvexp.models.prompts import Prompter, PromptStyle
+from kvexp.models.prompts import Prompt, Prompter, PromptStyle
 from kvexp.presses.press import Press
 
 T = TypeVar("T")
@@ -38,7 +39,10 @@ class Course:
         return self.folder / f"{number}.safetensors"
 
     def missing(self, numbers: range) -> list[int]:
-        return [number for number in numbers if not self.file(number).exists()]
+        return [number for number in numbers if not _is_whole(self.file(number))]
+
+    def prompt(self, number: int) -> Prompt:
+        return self.prompter.build(self.texts[number].asked[0], self.style)
 
     def store(self, number: int, tensors: Mapping[str, Tensor]) -> None:
         partial = self.file(number).with_suffix(".partial")
@@ -50,6 +54,7 @@ class Trainer:
     """Step `n` depends on the parameters, the optimiser and `n` alone, so that a fit can resume at any step."""
 
     loss_name: str
+    baseline_name: str
     parameters: dict[str, Tensor]
     stateful: tuple[Any, ...] = ()  # optimisers and the like, with `state_dict` and `load_state_dict`
 
@@ -81,9 +86,22 @@ class Trainer:
     def held_out_loss(self) -> float:
         raise NotImplementedError
 
+    def baseline_loss(self, untrained: float) -> float:
+        """The held-out loss that a fit must beat to be of use."""
+        return untrained
+
     def save(self, folder: Path) -> None:
         """In the published layout."""
         raise NotImplementedError
+
+
+def _is_whole(path: Path) -> bool:
+    """A power cut can leave a file short."""
+    try:
+        with safe_open(path, "pt"):
+            return True
+    except (OSError, SafetensorError):
+        return False
 
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:

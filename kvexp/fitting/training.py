@@ -1,6 +1,7 @@
 """The loop over a trainer's steps, which saves as it goes and takes up where it was saved."""
 
 import math
+import os
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
@@ -22,6 +23,7 @@ class Curves:
 
     training: list[tuple[int, float]] = field(default_factory=list)  # the mean since the point before
     held_out: list[tuple[int, float]] = field(default_factory=list)
+    baseline: list[tuple[int, float]] = field(default_factory=list)  # one point: the held-out loss to beat
 
 
 class Training:
@@ -40,6 +42,7 @@ class Training:
 
         if not self.curves.held_out:
             self.curves.held_out.append((0, self._finite(trainer.held_out_loss())))
+            self.curves.baseline.append((0, trainer.baseline_loss(self.curves.held_out[0][1])))
         while self.done < n_steps:
             self._recent.append(self._finite(trainer.step(self.done)))
             self.done += 1
@@ -55,6 +58,7 @@ class Training:
 
     def _finite(self, loss: float) -> float:
         if not math.isfinite(loss):
+            self.file.unlink(missing_ok=True)  # these steps lead nowhere, and would bar a fit with other settings
             advice = "Lower fit.learning_rate" if self.done else "The model overflows in this model.dtype"
             raise KvexpError(f"the loss is {loss} after {self.done} steps. {advice}")
         return loss
@@ -65,11 +69,16 @@ class Training:
         state["stateful"] = [part.state_dict() for part in self.trainer.stateful]
         with self.file.with_suffix(".partial").open("wb") as partial:
             torch.save(state, partial)
+            partial.flush()
+            os.fsync(partial.fileno())
         Path(partial.name).replace(self.file)
 
     @torch.no_grad()
     def _load(self) -> None:
-        state = torch.load(self.file, map_location="cpu", weights_only=True)
+        try:
+            state = torch.load(self.file, map_location="cpu", weights_only=True)
+        except Exception as error:  # what a damaged file raises depends on where it is cut
+            raise KvexpError(f"{self.file} is damaged. Delete it to start the steps again") from error
         self.done, self.curves, self._recent = state["done"], Curves(**state["curves"]), state["recent"]
         for name, parameter in self.trainer.parameters.items():
             parameter.copy_(state["parameters"][name])

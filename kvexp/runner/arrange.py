@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -12,10 +13,9 @@ from kvexp.data.load import load_rows
 from kvexp.data.rows import Row
 from kvexp.data.settings import SyntheticSettings
 from kvexp.errors import KvexpError
-from kvexp.fitting.texts import refuse_trained_rows
+from kvexp.fitting.record import check_use
 from kvexp.models.source import Source
 from kvexp.presses.catalog import checkpointed_parts
-from kvexp.presses.checkpoint import Checkpointed
 from kvexp.runner.cells import Cell, meaningful
 from kvexp.runner.selection import Selection
 
@@ -71,8 +71,8 @@ def arrange(cells: Sequence[Cell], accelerator: str) -> tuple[list[ModelGrid], l
         rows = _load(members[number][0].settings, model.source)
         n_rows[number] = len(rows)
         _check_size(*n_rows @ for_each_row)
-        for folder in {part.folder for cell in members[number] for part in _fitted_parts(cell)}:
-            refuse_trained_rows(folder, rows)
+        for folder, fitted_by in {fitted for cell in members[number] for fitted in _fitted_parts(cell)}:
+            check_use(folder, fitted_by, model.source.settings, rows)
         selections[model, key] = Selection(rows, members[number])
         model.selections.append(selections[model, key])
     used = [model for model in models.values() if model.selections]
@@ -87,8 +87,9 @@ def _load(settings: Settings, source: Source) -> Sequence[Row]:
     return load_rows(settings.dataset, seed=settings.seed, count_tokens=count_tokens, window=window)
 
 
-def _fitted_parts(cell: Cell) -> list[Checkpointed]:
-    return [] if cell.press.fault else [part for part in checkpointed_parts(cell.press) if part.fitted_by]
+def _fitted_parts(cell: Cell) -> list[tuple[Path, str]]:
+    parts = () if cell.press.fault else checkpointed_parts(cell.press)
+    return [(part.folder, part.fitted_by) for part in parts if part.fitted_by]
 
 
 def _fewest_rows(cell: Cell) -> int:

@@ -97,10 +97,13 @@ def test_a_fit_that_is_stopped_twice_ends_with_the_same_weights_and_curves(shop,
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             shop.fit(press)
+    with pytest.raises(KvexpError, match="another fit has stopped there"):
+        shop.fit(press, "seed=1")
+    next(shop.to.rglob("5.safetensors")).write_bytes(b"")
     assert shop.fit(press).curves == curves
     assert shop.weights() == weights
     assert saved[:4] == [1, 2, 3, 3]
-    assert stored.count(7) == 1
+    assert stored.count(7) == (2 if press == "restorekv" else 1)  # its replies are one batch with the lost one's
 
 
 def test_a_killed_command_resumes_and_mlflow_has_each_point_once(tracked, command, loads):
@@ -132,7 +135,7 @@ def test_a_killed_command_resumes_and_mlflow_has_each_point_once(tracked, comman
     for name, points in json.loads((tracked.to / "fit.json").read_text())["curves"].items():
         logged = client.get_metric_history(run.info.run_id, f"loss/{name}")
         assert sorted([metric.step, metric.value] for metric in logged) == points
-        assert points[-1][0] == 300
+        assert points[-1][0] == (0 if name == "baseline" else 300)
 
 
 def test_the_gates_of_one_command_share_their_examples(shop, monkeypatch):
@@ -149,5 +152,5 @@ def test_a_fit_outlives_mlflow(tracked, command, monkeypatch):
 
     monkeypatch.setattr("kvexp.fitting.run.log_fit", down)
     code, out, err = command("fit", *tracked.arguments("kvzap_linear"))
-    assert (code, "The held-out loss fell" in out, "MLflow is down" in err) == (1, True, True)
+    assert (code, "The held-out loss is" in out, "MLflow is down" in err) == (1, True, True)
     assert list(tracked.weights()) == ["model.safetensors"]

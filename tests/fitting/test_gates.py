@@ -11,13 +11,9 @@ from kvexp.presses.scoring import score_context
 from tests.support.naive import Naive
 
 
-def prompt_of(course, number):
-    return course.prompter.build(course.texts[number].asked[0], course.style)
-
-
 def scores_of(course, number, scorer):
     """`[token, layer, head]`"""
-    tokens = context_tokens(course.prompter, prompt_of(course, number))
+    tokens = context_tokens(course.prompter, course.prompt(number))
     return score_context(course.model, tokens, [scorer]).values(scorer).permute(2, 0, 1)
 
 
@@ -26,7 +22,7 @@ def test_an_example_is_the_stock_models_attention_input_with_that_tokens_score(s
     trainer, stock, seen = shop.trainer(press, "fit.tokens=50"), Naive(shop.model), []
     for layer in stock.layers:
         layer.input_layernorm.register_forward_hook(lambda _, __, out: seen.append(out[0]))
-    stock.logits(list(prompt_of(trainer.course, 3).context.tokens))
+    stock.logits(list(trainer.course.prompt(3).context.tokens))
     hidden, scores = trainer.read(3)
     distance, positions = torch.cdist(hidden.float().flatten(1), torch.stack(seen, 1).flatten(1)).min(1)
     assert distance.max() < 0.05  # stored in bfloat16
@@ -67,3 +63,10 @@ def test_an_epoch_has_each_training_token_once(shop):
     assert trainer.n_steps == 4 * 12
     assert not torch.equal(*epochs)
     assert all(torch.equal(epoch.sort(0).values, everything.sort(0).values) for epoch in epochs)
+
+
+def test_a_fit_is_judged_against_each_heads_mean(shop, command):
+    trainer = shop.trainer("kvzap_linear", "fit.tokens=40")
+    logs = np.log([trainer.read(number)[1].numpy() for number in range(8)])  # [context, token, layer, head]
+    assert trainer.baseline_loss(0) == pytest.approx(((logs[:2] - logs[2:].mean((0, 1))) ** 2).mean(), rel=1e-5)
+    assert "NOT BELOW" in command("fit", *shop.arguments("fastkvzip", "fit.steps=1"))[1]

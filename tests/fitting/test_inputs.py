@@ -12,6 +12,7 @@ from kvexp.data.load import load_rows
 from kvexp.errors import KvexpError, MeaninglessCell
 from kvexp.fitting.job import plan_jobs
 from tests.fitting.conftest import PRESSES
+from tests.support.models import save_model
 from tests.support.runs import text
 
 
@@ -22,7 +23,8 @@ def write_rows(path, seeds):
 
 def score(shop, *overrides):
     fitted = "press=kvzap_linear", f"press.checkpoint={shop.to}", f"model.name={shop.model}", "model.check=false"
-    return kvexp.run(*fitted, f"output_dir={shop.output}", "max_new_tokens=1", *overrides)["status"][0]
+    words = {word.partition("=")[0]: word for word in (*fitted, *overrides)}.values()
+    return kvexp.run(*words, f"output_dir={shop.output}", "max_new_tokens=1")["status"][0]
 
 
 def test_a_row_that_was_fitted_on_is_not_scored(shop, tmp_path, no_mlflow):
@@ -33,12 +35,38 @@ def test_a_row_that_was_fitted_on_is_not_scored(shop, tmp_path, no_mlflow):
     assert str(tmp_path) not in (shop.to / "fit.json").read_text()
 
 
-def test_a_text_that_was_fitted_on_is_not_scored_in_passages_of_another_length(shop, tmp_path):
-    book = tmp_path / "book.txt"
-    book.write_text("".join(f"Sentence {Random(n).random()} goes on for long enough to count. " for n in range(30)))
-    shop.fit("kvzap_linear", "dataset=text", f"dataset.path={book}", "dataset.length=400", "dataset.continuation=20")
+@pytest.mark.parametrize("line", ["Sentence {} goes on for long enough to count. ", "第{}号。", "{}\n"])
+def test_a_text_that_was_fitted_on_is_not_scored_in_passages_of_another_length(shop, tmp_path, no_mlflow, line):
+    books = tmp_path / "fitted.txt", tmp_path / "other.txt"
+    for book in books:
+        book.write_text("".join(line.format(Random(f"{book.name}{n}").random()) for n in range(60)))
+    passages = "dataset=text", "dataset.continuation=20"
+    shop.fit("kvzap_linear", *passages, f"dataset.path={books[0]}", "dataset.length=400", "fit.length=500")
     with pytest.raises(KvexpError, match="was fitted on the context"):
-        score(shop, "dataset=text", f"dataset.path={book}", "dataset.length=333", "dataset.continuation=20")
+        score(shop, *passages, f"dataset.path={books[0]}", "dataset.length=333")
+    assert score(shop, *passages, f"dataset.path={books[1]}", "dataset.length=1000", "dataset.limit=1") == "complete"
+
+
+def test_a_checkpoint_of_another_press_is_refused_and_one_of_other_weights_is_noted(shop, tmp_path, no_mlflow, capsys):
+    shop.fit("restorekv", "fit.steps=1", "fit.contexts=2")
+    small = "dataset=short", "dataset.tasks=tokens_64"
+    with pytest.raises(KvexpError, match="was fitted for press=restorekv, not restorekv_plus"):
+        score(shop, "press=restorekv_plus", *small)
+    assert not any(str(shop.model) in path.read_text() for path in shop.to.glob("*.json"))
+    assert score(shop, "press=restorekv", *small) == "complete"
+    assert "other weights" not in capsys.readouterr().err
+    assert score(shop, "press=restorekv", f"model.name={save_model(tmp_path / 'other', seed=1)}", *small) == "complete"
+    assert "was fitted for other weights: tiny" in capsys.readouterr().err
+
+
+def test_rows_need_no_answers_and_one_that_cannot_be_cut_is_named_at_once(shop, tmp_path, loads):
+    rows = [{"context": text(90, seed), "question": "?", "system": "Be brief. " * seed} for seed in (1, 2, 30)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    file = "dataset=file", f"dataset.path={tmp_path / 'rows.json'}"
+    with pytest.raises(KvexpError, match=r"row 2 .* fit\.length is 160"):
+        shop.fit("kvzap_linear", *file)
+    assert not loads
+    assert len(shop.fit("kvzap_linear", *file, "fit.length=500").job.texts) == 3
 
 
 @pytest.mark.parametrize("dataset", ["practice", "synthetic"])
@@ -93,6 +121,9 @@ def test_the_command_that_a_missing_checkpoint_prints_makes_one(shop, tiny, comm
         ("fit=slow", "slow"),
         ("press.checkpoint=somewhere", "A fit starts afresh"),
         ("quant=int8", "a fit takes no quant"),
+        ("query_aware=true", "a fit takes no query_aware"),
+        ("experiment=leaderboard", "a fit takes no experiment"),
+        ("fit.to=/", "would hold output_dir too"),
         ("-m seed=1,2", "may vary press= alone"),
         ("dataset=synthetic dataset.tasks=[vt] dataset.limit=1", "needs two different contexts"),
     ],
@@ -107,19 +138,26 @@ def test_fit_keys_are_refused_in_a_run(shop):
         kvexp.run("fit=quick", f"output_dir={shop.output}")
 
 
-def test_nothing_in_the_folder_is_overwritten(shop, tmp_path):
+def test_nothing_in_the_folder_is_overwritten(shop):
     shop.fit("kvzap_linear")
     weights = shop.weights()
     with pytest.raises(KvexpError, match="holds another fit"):
         shop.fit("kvzap_linear", "fit.ridge=2")
     assert shop.weights() == weights
-    for name, message in (("notes.txt", r"such as notes\.txt"), ("unfinished/thesis.tex", "is not a fit's own")):
-        shop.to = tmp_path / name[0]
-        (shop.to / name).parent.mkdir(parents=True)
-        (shop.to / name).write_text("mine")
-        with pytest.raises(KvexpError, match=message):
-            shop.fit("kvzap_linear")
-        assert (shop.to / name).read_text() == "mine"
+    for path in shop.to.iterdir():
+        path.rename(path.with_stem("mine"))
+    with pytest.raises(KvexpError, match=r"other files, such as mine\.json"):
+        shop.fit("kvzap_linear")
+
+
+def test_weights_that_were_lost_are_fitted_again_and_only_a_fits_own_files_are_deleted(shop):
+    shop.fit("kvzap_linear")
+    weights, thesis = shop.weights(), shop.to / "unfinished" / "thesis.tex"
+    (shop.to / "model.safetensors").unlink()
+    thesis.parent.mkdir()
+    thesis.write_text("mine")
+    shop.fit("kvzap_linear")
+    assert (shop.weights(), list(thesis.parent.iterdir())) == (weights, [thesis])
 
 
 def test_a_loss_that_diverges_stops_the_fit_without_a_checkpoint(shop):

@@ -46,7 +46,7 @@ def test_the_loss_and_its_gradient_are_the_stock_models_under_the_mask_of_a_run(
         trainer.step(step)
     trainer.save(shop.to)
     course, example = trainer.course, load_file(trainer.course.file(1))
-    context = list(course.prompter.build(course.texts[1].asked[0], course.style).context.tokens)
+    context = list(course.prompt(1).context.tokens)
     run = f"restorekv_plus ratio=0.8 press.checkpoint={shop.to} truncate=right max_context_tokens=160"
     keep = dict(zip(lab.model.architecture.compressible, mask_of(lab.one(run, course.texts[1].asked[0])), strict=True))
 
@@ -62,7 +62,7 @@ def test_the_reply_is_the_models_own_and_fitting_leaves_the_model_as_it_was(shop
     trainer = shop.trainer("restorekv", "fit.contexts=3")
     course, example = trainer.course, load_file(trainer.course.file(2))
     before = {name: x.clone() for name, x in course.model.network.state_dict().items()}
-    context = course.prompter.build(course.texts[2].asked[0], course.style).context.tokens
+    context = course.prompt(2).context.tokens
     fed, n_reply = example["fed.1"].tolist(), len(example["hidden.1"])
     assert Naive(shop.model).logits([*context, *fed])[-n_reply:-1].argmax(-1).tolist() == fed[1 - n_reply :]
     trainer.step(0)

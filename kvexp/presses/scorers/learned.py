@@ -1,6 +1,7 @@
 """Scorers that are small trained networks."""
 
 from collections.abc import Mapping, Sequence
+from os.path import abspath
 from pathlib import Path
 from typing import Any, Literal
 
@@ -126,7 +127,7 @@ class FastKVzip(Scorer, Checkpointed):
 
     def files(self, architecture: Architecture) -> Sequence[str]:
         name = f"q{architecture.group}_dim{GATE}_sink{GATE}.pt"
-        return f"{Path(architecture.name).name.lower()}/{name}", name
+        return f"{Path(abspath(architecture.name)).name.lower()}/{name}", name
 
     def published(self, architecture: Architecture) -> str:
         short_name(architecture)  # one repository holds every model's gates, by that name
