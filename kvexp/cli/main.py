@@ -1,6 +1,5 @@
 """`python -m kvexp`. Imports as late as it can, so that help and mistakes are answered at once."""
 
-import atexit
 import gc
 import os
 import shlex
@@ -35,9 +34,8 @@ Repeating a command resumes it. {FULL_ERROR}=1 adds tracebacks to errors.
 def main() -> None:
     signal.signal(signal.SIGTERM, _stop)
     sys.path.append(os.getcwd())  # for a user's press or metric: `python -m` has it, the `kvexp` script does not
-    # Imports leave a million objects that never die. Each full collection walks them all, as does the one at exit.
+    # Imports leave a million objects that never die. Each full collection walks them all.
     gc.set_threshold(*gc.get_threshold()[:2], 200)
-    atexit.register(gc.freeze)
     try:
         sys.exit(_dispatch(sys.argv[1:]))
     except KvexpError as error:

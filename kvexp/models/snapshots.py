@@ -15,6 +15,7 @@ from kvexp.errors import KvexpError
 HASHED_BYTES = 256 * 2**20  # the hash of a larger folder is remembered, since reading it takes longer than a resume
 SETTLED_SECONDS = 2  # a file system's clock may be this coarse, and show a later write under the same time
 HUB_SECONDS = 10  # a firewall may drop a request rather than refuse it
+LONGEST_WAIT = 2**31 // 1000  # seconds. Sites set more to mean "never give up", and httpcore2 overflows on it
 
 
 class NotPublished(KvexpError):
@@ -74,7 +75,7 @@ def _explained(error: Exception, subject: str, name: str, revision: str | None) 
 
 def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
     """Falls back on the cached copy, whatever keeps the Hub from answering."""
-    from huggingface_hub import model_info, snapshot_download
+    from huggingface_hub import constants, model_info, snapshot_download
     from huggingface_hub.errors import RevisionNotFoundError
     from huggingface_hub.utils import tqdm
 
@@ -87,6 +88,7 @@ def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
         def display(self, *args: Any, **kwargs: Any) -> bool:
             return time.time() >= self.start_t + self.delay and super().display(*args, **kwargs)
 
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_WAIT)
     wanted: dict[str, Any] = {"revision": revision, "allow_patterns": list(patterns)}
     try:
         if not re.fullmatch("[0-9a-f]{40}", revision or ""):
