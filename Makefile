@@ -1,5 +1,5 @@
 # Each target does its own set-up. ARGS is passed on: make run ARGS="press=snapkv ratio=0.9"
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 PEER := .venv-kvpress
 READY := .venv/.ready
@@ -29,13 +29,15 @@ bench-alone: $(READY)
 
 setup: $(READY)
 
-$(READY): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+.venv/.made $(PEER)/.made: .python-version
+	$(PYTHON) -m venv --clear $(@D)
+	touch $@
+
+$(READY): .venv/.made pyproject.toml constraints.txt
 	$(BIN)/$(INSTALL) -c constraints.txt -e '.[dev]'
 	touch $@
 
 # kvpress is a peer to compare with, never a dependency.
-$(PEER)/.ready: benchmarks/speed/peer-requirements.txt
-	$(PYTHON) -m venv $(PEER)
+$(PEER)/.ready: benchmarks/speed/peer-requirements.txt $(PEER)/.made
 	$(PEER)/bin/$(INSTALL) -r $<
 	touch $@

@@ -34,7 +34,8 @@ def syntax(node: Any) -> str:
         return repr(node)
     if isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
         return ""
-    fields = ((name, syntax(value)) for name, value in ast.iter_fields(node) if value is not None and name != "kind")
+    unsaid = "kind", "is_lazy"  # every import has the second from Python 3.15 on
+    fields = ((name, syntax(x)) for name, x in ast.iter_fields(node) if x is not None and name not in unsaid)
     return f"{type(node).__name__}({' '.join(f'{name}=[{text}]' for name, text in fields if text)})"
 
 

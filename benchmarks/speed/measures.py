@@ -5,15 +5,13 @@ import resource
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-T = TypeVar("T")
 
-
-def fastest(work: Callable[[], T], repeats: int) -> tuple[float, T]:
+def fastest[T](work: Callable[[], T], repeats: int) -> tuple[float, T]:
     """The seconds of the fastest call, and what that call returned."""
     timed = []
     for _ in range(repeats):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,6 @@ from kvexp.models.linear import product
 from kvexp.models.model import Model
 from kvexp.models.rope import Rope
 
-T = TypeVar("T")
 QUERIES_AT_ONCE = 128
 
 
@@ -54,7 +53,7 @@ class Layer:
         # The heads of several sequences may follow each other.
         return sinks[(torch.arange(len(self.keys), device=sinks.device) + (self.heads.start or 0)) % len(sinks)]
 
-    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def once[T](self, key: Hashable, compute: Callable[[], T]) -> T:
         """Share a result among the scorers of this layer."""
         if key not in self.memo:
             self.memo[key] = compute()

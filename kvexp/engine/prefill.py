@@ -5,7 +5,6 @@ from array import array
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,8 +13,6 @@ from kvexp.engine.cache import Cache, Pairs
 from kvexp.engine.feed import feed
 from kvexp.engine.layer import Layer
 from kvexp.models.model import QKV, Model
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +52,7 @@ class Context:
         """Of scores and masks: compressible layers, KV heads, tokens."""
         return len(self.layers), self.model.architecture.heads, self.n_tokens
 
-    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def once[T](self, key: Hashable, compute: Callable[[], T]) -> T:
         """Share a result among the cells of this context."""
         if key not in self.memo:
             self.memo[key] = compute()

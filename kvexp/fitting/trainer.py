@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from random import Random
-from typing import Any, TypeVar
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
@@ -17,8 +17,6 @@ from kvexp.models.architecture import Architecture
 from kvexp.models.model import Model
 from kvexp.models.prompts import Prompt, Prompter, PromptStyle
 from kvexp.presses.press import Press
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -109,7 +107,7 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
     path.write_bytes(save({name: x.detach().cpu().contiguous() for name, x in tensors.items()}, {"format": "pt"}))
 
 
-def in_epochs(items: Sequence[T], place: int, seed: int) -> T:
+def in_epochs[T](items: Sequence[T], place: int, seed: int) -> T:
     """Item `place` of an endless run that goes through all the items in a new order each time."""
     epoch, offset = divmod(place, len(items))
     return items[_order(len(items), epoch, seed)[offset]]

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from kvexp.config import ModelSettings, PressSettings, Settings
 from kvexp.errors import KvexpError, MeaninglessCell
@@ -22,8 +22,6 @@ from kvexp.results.store.runs import digest
 from kvexp.sources import code_of
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
-U = TypeVar("U")
 
 # Raise it when a change to prompts or engine alters answers, so that stored ones are not served.
 RESULTS_VERSION = 2
@@ -107,7 +105,7 @@ class Cell:
         )
 
 
-def meaningful(make: Callable[[T], U], grid: Sequence[T]) -> list[U]:
+def meaningful[T, U](make: Callable[[T], U], grid: Sequence[T]) -> list[U]:
     """`make` for each point of a grid. One that means nothing is skipped, unless no other is left."""
     made, skipped = [], []
     for point in grid:

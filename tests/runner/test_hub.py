@@ -65,6 +65,11 @@ def hub(tiny_folder, tmp_path, monkeypatch):
     server.server_close()
 
 
+def test_a_timeout_that_means_never_does_not_stop_a_download(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**10)
+    assert (snapshots.fetch("own/tiny", ["config.json"], what="model").folder / "config.json").is_file()
+
+
 def test_a_cached_model_needs_no_hub_and_shows_no_bar(job, hub, no_mlflow, loads, capsys):
     model = "model.name=own/tiny"
     first = job.run(model, "ratio=0.25")

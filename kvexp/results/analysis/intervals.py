@@ -1,7 +1,7 @@
 """Means and paired differences, overall, by task and by turn, with 95% intervals and p-values."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Generic, TypedDict, TypeVar
+from typing import TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -30,10 +30,7 @@ class Difference(Estimate):
     p_holm: float  # equal to `p` until `correct` has seen its table
 
 
-E = TypeVar("E", bound=Estimate)
-
-
-class Breakdown(TypedDict, Generic[E]):
+class Breakdown[E: Estimate](TypedDict):
     mean: E
     tasks: dict[str, E]
     turns: dict[str, E]  # under "turn 0" and so on; empty without conversations
@@ -82,7 +79,7 @@ def paired(
     return _break_down(rows, [first, second], one)
 
 
-def parts(estimates: Breakdown[E]) -> list[tuple[str | None, E]]:
+def parts[E: Estimate](estimates: Breakdown[E]) -> list[tuple[str | None, E]]:
     """The mean of task means first; its task is None, which no real task can be."""
     return [(None, estimates["mean"]), *estimates["tasks"].items()]
 
@@ -103,7 +100,9 @@ def numbered(labels: Iterable[object]) -> np.ndarray:
     return np.array([places.setdefault(label, len(places)) for label in labels], dtype=int)
 
 
-def _break_down(rows: Sequence[RowRecord], columns: list[ArrayLike], one: Callable[..., E]) -> Breakdown[E] | None:
+def _break_down[E: Estimate](
+    rows: Sequence[RowRecord], columns: list[ArrayLike], one: Callable[..., E]
+) -> Breakdown[E] | None:
     values = np.array(columns, dtype=float)
     known = np.isfinite(values).all(0)
     if not known.any():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, Protocol
 
 from kvexp.results.analysis.naming import QUANT, SEEDS, decisive
 from kvexp.results.store.records import CellRecord
@@ -22,9 +22,6 @@ class Sized(Protocol):
     def cache_bytes(self) -> float | None: ...
 
 
-S = TypeVar("S", bound=Sized)
-
-
 def is_baseline(cell: CellRecord) -> bool:
     return cell.key == cell.baseline_key
 
@@ -34,7 +31,7 @@ def seedless(cell: CellRecord) -> str:
     return repr((cell.code, sorted((key, repr(value)) for key, value in decisive(cell).items() if key not in SEEDS)))
 
 
-def partner(one: Sized, candidates: Sequence[S], by: By = "ratio") -> S | None:
+def partner[S: Sized](one: Sized, candidates: Sequence[S], by: By = "ratio") -> S | None:
     """The candidate at the same ratio or budget, or else at about the same bytes; of several, the most alike."""
     gaps = [_gap(one.cache_bytes, other.cache_bytes) for other in candidates]
     widest = min(min(gaps, default=0) + 1e-3, EQUAL_BYTES)
