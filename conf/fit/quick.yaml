@@ -22,5 +22,5 @@ recipes:
   fastkvzip: {contexts: 80, length: 1250, tokens: 500, steps: 1500, batch_tokens: 1000, learning_rate: 0.2}
   kvzap_linear: {contexts: 80, length: 1250, tokens: 500, ridge: 1}
   kvzap_mlp: {contexts: 80, length: 1250, tokens: 500, epochs: 15, batch_tokens: 512, learning_rate: 0.005, width: 512}
-  restorekv: {contexts: 56, length: 1250, questions: 8, reply_tokens: 32, steps: 700, learning_rate: 0.001, warm_up: 50,
+  restorekv: {contexts: 40, length: 1250, questions: 8, reply_tokens: 32, steps: 480, learning_rate: 0.001, warm_up: 50,
               restore_tokens: 8, rank: 8}
