@@ -23,6 +23,7 @@ from kvexp.library.generation import Failure, GenerationRequest
 from kvexp.library.policy import UNCOMPRESSED
 from kvexp.library.scheduler import Scheduler
 from kvexp.models.architecture import Architecture
+from kvexp.models.linear import pack_transposes
 from kvexp.models.model import Model
 from kvexp.presses.budget import Budget
 from kvexp.presses.identity import identity
@@ -56,6 +57,7 @@ class RestoreTrainer(Trainer):
         assert course.press.scorer is not None
         self.scorer: Scorer = course.press.scorer
         self.evicting = replace(course.press, transforms=())
+        pack_transposes(model.network, min(HELD_BYTES, room_for_cache(model) // 4))
         self.adapted = model.fork()
         torch.manual_seed(course.seed)
         config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=_adaptable(self.adapted))

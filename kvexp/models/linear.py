@@ -42,6 +42,7 @@ class PackedLinear(nn.Linear):
         nn.Module.__init__(self)
         self.in_features, self.out_features, self.bias = layer.in_features, layer.out_features, layer.bias
         self.packed = kernels.packed(layer.weight.detach())
+        self.transposed: Tensor | None = None
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -65,6 +66,8 @@ class _WithGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        if ctx.layer.transposed is not None:
+            return kernels.linear(gradient.contiguous(), ctx.layer.transposed), None
         return product(gradient, ctx.layer.weight.T[None]), None
 
 
@@ -74,3 +77,10 @@ def pack_linears(module: nn.Module) -> None:
             setattr(module, name, PackedLinear(child))
         else:
             pack_linears(child)
+
+
+def pack_transposes(module: nn.Module, room: int) -> None:
+    """For many backward passes of few rows, which would mostly unpack weights. Takes at most `room` bytes."""
+    for layer in module.modules():
+        if isinstance(layer, PackedLinear) and (room := room - 4 * layer.packed.numel()) >= 0:
+            layer.transposed = kernels.packed(layer.weight.T.contiguous())

@@ -70,6 +70,7 @@ def test_the_reply_is_the_models_own_and_fitting_leaves_the_model_as_it_was(shop
 
 
 def test_contexts_that_do_not_fit_in_memory_are_prefilled_again_to_the_same_weights(shop, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvexp.fitting.restore.pack_transposes", lambda *given: None)  # they have the same bound
     shop.fit("restorekv", "fit.steps=6")
     held, shop.to = shop.weights(), tmp_path / "again"
     monkeypatch.setattr("kvexp.fitting.restore.HELD_BYTES", 0)
