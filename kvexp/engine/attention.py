@@ -150,7 +150,8 @@ def logits(layer: Logits, queries: Tensor, keys: Tensor, factor: float = 1.0) ->
 
 
 def _is_fused(layer: Logits, queries: Tensor) -> bool:
-    return layer.softcap is None and (queries.is_cuda or queries.is_cpu)
+    is_aligned = queries.shape[-1] * queries.itemsize % 16 == 0  # CUDA's kernels load 16 bytes at a time
+    return layer.softcap is None and (queries.is_cpu or (queries.is_cuda and is_aligned))
 
 
 def _fills_tiles(queries: Tensor, n_keys: int) -> bool:

@@ -79,7 +79,7 @@ def test_forced_answers_are_measured_in_one_pass(tiny, naive):
 
 def test_a_bias_of_log_2_counts_a_key_twice(tiny):
     cache = prefilled(tiny.model, tokens(30))
-    bias = torch.where(torch.arange(30) < 9, math.log(2), 0).expand(2, -1)
+    bias = torch.where(torch.arange(30) < 9, math.log(2), 0).expand(2, -1).to(tiny.model.device)
     doubled = cache.replacing(
         {n: pairs.map(lambda x: x[:, :9]).followed_by(pairs) for n, pairs in enumerate(cache.layers)}
     )
@@ -93,7 +93,8 @@ def test_a_bias_of_log_2_counts_a_key_twice(tiny):
 
 def test_a_sequence_with_nan_fails_alone(tiny):
     context = tokens(40)
-    broken = shared(tiny.model, context, [random_masks(tiny.model, 40, 1)], values=torch.full((2, 40, 8), torch.nan))
+    values = torch.full((2, 40, 8), torch.nan, device=tiny.model.device)
+    broken = shared(tiny.model, context, [random_masks(tiny.model, 40, 1)], values=values)
     sound = shared(tiny.model, context, [random_masks(tiny.model, 40, 1)])
     [alone] = finish(tiny.model, [Sequence(sound, 0, [5], 9)])
     decoder, failing, beside = Decoder(tiny.model), Sequence(broken, 0, tokens(12), 9), Sequence(sound, 0, [5], 9)

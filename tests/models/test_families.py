@@ -89,13 +89,14 @@ def test_scorers_see_the_stock_attention_weights(family):
 
 def test_unrotating_gives_the_same_vector_at_any_position(family):
     """Alone in its sequence, a token has the same keys before RoPE wherever it stands."""
-    model, positions, keys = family[0].model, torch.tensor([0, 9, 50]), {}
+    model, keys = family[0].model, {}
+    positions = torch.tensor([0, 9, 50], device=model.device)
 
     def attention(qkv):
         keys[qkv.number] = qkv.keys[:, :, 0].transpose(0, 1)
         return torch.ones_like(qkv.queries)
 
-    model.run(torch.full((3, 1), 7), positions[:, None], attention, States([{}] * 3, [1] * 3))
+    model.run(torch.full_like(positions, 7)[:, None], positions[:, None], attention, States([{}] * 3, [1] * 3))
     for layer in prefill(model, ContextTokens(tokens=(7,), texts=(), encode=list), lambda layer: None).layers:
         rope, rotated = layer.rope, keys[layer.number]
         plain = rope.undo(rotated, positions)

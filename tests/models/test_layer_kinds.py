@@ -102,7 +102,7 @@ def test_scorers_and_replays_see_the_stock_weights_and_gradients(kind):
     seen = {}
 
     def read(layer, qkv):
-        seen[layer.number] = weights = torch.zeros(*qkv.queries.shape[1:4], n)
+        seen[layer.number] = weights = torch.zeros(*qkv.queries.shape[1:4], n, device=lab.model.device)
 
         def visit(tile, factor):
             weights[tile.heads, :, tile.rows] = tile.weights * factor[..., None]
@@ -112,14 +112,16 @@ def test_scorers_and_replays_see_the_stock_weights_and_gradients(kind):
     replay(context, LATER, read)
     sensitivities = replay_with_gradients(context, LATER)
     for layer, gradient in zip(layers, gradients, strict=True):
-        stock = outputs[layer.number][1][0].detach().unflatten(0, layer.queries.shape[:2])
+        stock = outputs[layer.number][1][0].detach().unflatten(0, layer.queries.shape[:2]).to(lab.model.device)
         close = {"atol": 1e-3, "rtol": 1e-3}
         torch.testing.assert_close(layer.attention(5), stock[..., n - 5 : n, :n], **close)
         torch.testing.assert_close(layer.received_attention(), stock[..., :n, :n].sum(2).mean(1), **close)
         second = replace(layer, heads=slice(1, 2), keys=layer.keys[1:], queries=layer.queries[1:])
         torch.testing.assert_close(second.attention(1), stock[1:, :, n - 1 : n, :n], **close)
         torch.testing.assert_close(seen[layer.number], stock[..., n:, :n], **close)
-        torch.testing.assert_close(sensitivities[layer.number][1], gradient[0, n:].norm(dim=-1), atol=0, rtol=1e-2)
+        torch.testing.assert_close(
+            sensitivities[layer.number][1].cpu(), gradient[0, n:].norm(dim=-1), atol=0, rtol=1e-2
+        )
 
 
 def test_restorekv_is_refused_by_name_where_layers_read_token_ids(tmp_path):

@@ -109,6 +109,7 @@ class Scripted:
         for _, some in caches.split(s.position if s.position % 5 == 0 else None for s in caches.sequences):
             end, count = some.sequences[0].position, len(some.sequences)
             gone = torch.from_numpy(np.vectorize(evicts)(end, *np.indices((3, 2, end))))[:, None].repeat(1, count, 1, 1)
+            gone = gone.to(caches.group.tails.bias.device)
             if self.hides:
                 some.hide([0] * count, gone)
             else:

@@ -19,6 +19,7 @@ from kvexp.runner.cells import Cell
 from kvexp.runner.tasks import Task
 from kvexp.runner.worker import Worker
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # of every `Lab` that names none
 PRESETS = choices("press", [])
 BARE = "model.chat_template=false"  # so that a context of n bytes has n tokens
 SENTENCE = "the mill keeps 12 crates, a rope and 3.14 kg of tar. Rain - at 10:30 - stops work;\nnobody minds"
@@ -53,7 +54,7 @@ class Lab:
     """A loaded model. A cell is written as on the command line, without `press=`: "snapkv ratio=0.5"."""
 
     def __init__(self, name, **model_settings):
-        self.source = Source(ModelSettings(name=str(name), **model_settings), model_settings.get("device", "cpu"))
+        self.source = Source(ModelSettings(name=str(name), **model_settings), model_settings.get("device", DEVICE))
         self.model = self.source.load()
 
     def cell(self, spec):
