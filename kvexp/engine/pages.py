@@ -91,7 +91,8 @@ class SharedCache:
 
 
 def on(device: torch.device, array: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.ascontiguousarray(array)).to(device)
+    """CUDA has read pageable memory by the time the call returns, so it need not wait for the kernels before it."""
+    return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=device.type == "cuda")
 
 
 def offsets(sizes: np.ndarray) -> np.ndarray:
