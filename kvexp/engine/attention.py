@@ -7,11 +7,11 @@ masks differ (positions in a prefill, sequences in a batch). Keys and values are
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kvexp.models import kernels
 from kvexp.models.linear import has_onednn, onednn_is_wider, product
@@ -23,6 +23,8 @@ GPU_TILE = 2**27
 CAUSAL_ROWS = 192  # taller tiles waste work above the diagonal
 WINDOW_ROWS = 512
 FEW_ROWS = 16
+# Not cuDNN's, which builds a plan for every new length, and that takes longer than the prefill.
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
 class Logits(Protocol):
@@ -39,33 +41,15 @@ class Attended(NamedTuple):
     lse: Tensor  # [head, group, row], float32
 
 
-@dataclass(eq=False)
-class Tile:
+class Tile(NamedTuple):
     """Some rows of the attention matrix: `weights * exp(peak)` are the exponentials of their logits."""
 
     heads: slice
     rows: slice
     keys: slice
-    matrix: Tensor  # [head, group, row, key]
+    weights: Tensor  # [head, group, row, key]; a visitor may overwrite it
     peak: Tensor  # [head, group, row]
     lse: Tensor  # [head, group, row]
-    holds_logits: bool = False  # in base 2, where a fused kernel has attended and the weights may never be needed
-
-    @property
-    def weights(self) -> Tensor:
-        """A visitor may overwrite them."""
-        if self.holds_logits:
-            self.matrix.sub_(self.peak[..., None], alpha=LOG2_E).exp2_()
-            self.holds_logits = False
-        return self.matrix
-
-    def largest(self, factor: Tensor, is_last_use: bool) -> Tensor:
-        """`[head, group, key]`: the largest of `weights * factor[..., None]` over the rows."""
-        out = self.matrix if is_last_use else None
-        if not self.holds_logits:
-            return torch.mul(self.matrix, factor[..., None], out=out).amax(2)
-        offset = factor.log2().sub_(self.peak, alpha=LOG2_E)
-        return torch.add(self.matrix, offset[..., None], out=out).amax(2).exp2_()
 
 
 def hidden_logit(dtype: torch.dtype) -> float:
@@ -99,9 +83,7 @@ def attend(
     tiles_win = visit is not None or (onednn_is_wider(queries) and _fills_tiles(queries, n_keys))
     if not _is_fused(layer, queries) or (tiles_win and queries.is_cpu):
         return _tiled(layer, queries, keys, values, causal, window, mask, visit)
-    if mask is None and kernels.has_flash(queries):
-        attended = Attended(*kernels.flash_attention(queries, keys, values, causal, window, layer.scale))
-    elif not causal:
+    if not causal:
         attended = attend_fused(layer, queries, keys, values, mask)
     elif window is not None:
         attended = _banded(layer, queries, keys, values, window, mask)
@@ -113,9 +95,9 @@ def attend(
             rest = None if mask is None else mask[..., earlier]
             attended = merge(attended, attend_fused(layer, queries, keys[:, earlier], values[:, earlier], rest))
     if visit is not None:
-        for heads, rows, seen, matrix in _logit_tiles(layer, queries, keys, causal, window, mask):
+        for heads, rows, seen, weights in _logit_tiles(layer, queries, keys, causal, window, mask):
             lse = attended.lse[heads, :, rows]
-            visit(Tile(heads, rows, seen, matrix, lse, lse, holds_logits=True))
+            visit(Tile(heads, rows, seen, weights.sub_(lse[..., None], alpha=LOG2_E).exp2_(), lse, lse))
     return attended
 
 
@@ -136,6 +118,18 @@ def attend_fused(layer: Logits, queries: Tensor, keys: Tensor, values: Tensor, b
     return Attended(*kernels.attention(queries, keys, values, bias, False, layer.scale))
 
 
+def attend_causally(layer: Logits, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
+    """A prefill's attention. It needs no log-sum-exp, which frees CUDA to use its fastest kernel."""
+    is_square = queries.shape[2] == keys.shape[1] and (window is None or window >= keys.shape[1])
+    if queries.is_cuda and layer.softcap is None and is_square:
+        keys, values = (x[:, None].expand_as(queries) for x in (keys, values))
+        with sdpa_kernel(BACKENDS):
+            return torch.nn.functional.scaled_dot_product_attention(
+                queries, keys, values, is_causal=True, scale=layer.scale
+            )
+    return attend(layer, queries, keys, values, causal=True, window=window).output
+
+
 def merge(first: Attended, second: Attended) -> Attended:
     """Attention over the union of two sets of keys."""
     share = torch.sigmoid(second.lse - first.lse)[..., None]
@@ -148,8 +142,7 @@ def logits(layer: Logits, queries: Tensor, keys: Tensor, factor: float = 1.0) ->
     cap, rows = layer.softcap, queries.flatten(1, 2)
     scale = layer.scale * (factor if cap is None else 1 / cap)
     if queries.is_cuda and queries.dtype == keys.dtype != torch.float32:  # as exact, and on the tensor cores
-        result = rows.new_empty(*rows.shape[:2], keys.shape[1], dtype=torch.float32)
-        torch.baddbmm(result, rows, keys.mT, torch.float32, beta=0, alpha=scale, out=result)
+        result = torch.bmm(rows, keys.mT, out_dtype=torch.float32).mul_(scale)
     else:
         result = product(rows.float() * scale, keys.float())
     result = result.unflatten(1, queries.shape[1:3])

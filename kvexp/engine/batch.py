@@ -94,8 +94,7 @@ class Batch:
     def feed(self, fed: dict[Sequence, list[int]], qkvs: dict[int, QKV] | None = None) -> Tensor:
         """The final hidden state `[token, width]` of every token, in order. `qkvs` collects each layer's inputs.
 
-        The network sees each token as a sequence of its own, so nothing is padded. No pair counts until `accept`, and
-        the next pass may overwrite `qkvs`.
+        The network sees each token as a sequence of its own, so nothing is padded. No pair counts until `accept`.
         """
         model, sequences, counts = self.model, list(fed), np.array([len(tokens) for tokens in fed.values()])
         owners, places = runs(counts)
@@ -113,7 +112,7 @@ class Batch:
 
         inputs = on(model.device, np.stack([np.concatenate(list(fed.values())), positions])[..., None])
         states = States([sequence.state for sequence in sequences], counts.tolist())
-        hidden = model.run(inputs[0], inputs[1], attention, states, is_step=True)
+        hidden = model.run(inputs[0], inputs[1], attention, states)
         assert hidden is not None
         for sequence, state in zip(sequences, states.rows, strict=True):
             sequence.state = state

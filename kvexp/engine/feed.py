@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from kvexp.engine.attention import Attended, attend, merge
+from kvexp.engine.attention import Attended, attend, attend_causally, merge
 from kvexp.engine.cache import Cache, Pairs
 from kvexp.engine.pages import bias_of
 from kvexp.models.architecture import LayerSpec
@@ -52,6 +52,8 @@ def with_sinks(attended: Attended, sinks: Tensor | None) -> Attended:
 
 def _attend(layer: LayerSpec, qkv: QKV, own: Pairs, past: Pairs | None) -> Tensor:
     queries = qkv.queries[0]
+    if past is None and qkv.sinks is None:
+        return attend_causally(layer, queries, own.keys, own.values, layer.window)
     if past is not None and layer.window is not None:
         own, past = past.followed_by(own), None
     bias = None if own.bias is None else bias_of(own, own.keep)[:, None]

@@ -91,8 +91,7 @@ class SharedCache:
 
 
 def on(device: torch.device, array: np.ndarray) -> Tensor:
-    """CUDA has read pageable memory by the time the call returns, so it need not wait for the kernels before it."""
-    return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=device.type == "cuda")
+    return torch.from_numpy(np.ascontiguousarray(array)).to(device)
 
 
 def offsets(sizes: np.ndarray) -> np.ndarray:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from kvexp.models import seam
 from kvexp.models.architecture import Architecture
-from kvexp.models.graphs import Graphs
 from kvexp.models.heap import reuse_freed_memory
 from kvexp.models.linear import pack_linears
 from kvexp.models.probe import observe
@@ -55,13 +54,8 @@ class Model:
         if self.device.type == "cpu":
             reuse_freed_memory()
 
-    def run(
-        self, inputs: Tensor, positions: Tensor, attention: Attention, states: States, *, is_step: bool = False
-    ) -> Tensor | None:
-        """Final hidden states for token ids `[sequence, token]` or embeddings `[sequence, token, width]`.
-
-        In a step the inputs are ids `[sequence, 1]`, and what `attention` is given lasts only until the next step.
-        """
+    def run(self, inputs: Tensor, positions: Tensor, attention: Attention, states: States) -> Tensor | None:
+        """Final hidden states for token ids `[sequence, token]` or embeddings `[sequence, token, width]`."""
 
         def attend(call: seam.Call) -> Tensor | None:
             queries = call.query.unflatten(1, (call.key.shape[1], -1))
@@ -71,15 +65,7 @@ class Model:
         self.forward_passes += 1
         if self._frequencies:
             seam.set_frequencies(self.decoder, self._frequencies[self._is_long])
-        if is_step and (graphs := self.graphs) and (recording := graphs.recording(len(inputs))):
-            return recording.replay(inputs, positions, attend)
         return seam.run(self.decoder, inputs, positions, attend, states)
-
-    @property
-    def graphs(self) -> Graphs | None:
-        if self.device.type != "cuda" or self.architecture.recurrent or torch.is_autocast_enabled("cuda"):
-            return None
-        return self.loaded(Graphs, lambda: Graphs(self.decoder))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return seam.logits(self.network, hidden).float()

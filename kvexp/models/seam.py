@@ -73,12 +73,6 @@ def note_inputs(attention: nn.Module) -> None:
     attention.register_forward_pre_hook(_note_hidden, with_kwargs=True)
 
 
-def has_hooks(modules: list[nn.Module]) -> bool:
-    """Other than kvexp's own."""
-    before = (hook for module in modules for hook in module._forward_pre_hooks.values())
-    return any(module._forward_hooks for module in modules) or any(hook is not _note_hidden for hook in before)
-
-
 def run(
     decoder: Any, inputs: Tensor, positions: Tensor, attend: Callable[[Call], Tensor | None], states: States
 ) -> Tensor | None:

@@ -49,17 +49,14 @@ def test_attention_its_log_sum_exp_and_its_weights(dtype, n_channels, masking):
         bias = as_bias(kept, dtype) if "bias" in masking else None
         logits = written_out(layer, queries, keys, visible if bias is None else (visible & kept)[:, None])
 
-        weights, largest = torch.zeros_like(logits), torch.zeros_like(logits[:, :, 0])
+        weights = torch.zeros_like(logits)
 
-        def visit(tile, weights=weights, largest=largest):
-            factor, so_far = (tile.peak - tile.lse).exp(), largest[tile.heads, :, tile.keys]
-            so_far.copy_(so_far.maximum(tile.largest(factor, is_last_use=False)))
-            weights[tile.heads, :, tile.rows, tile.keys] = tile.weights * factor[..., None]
+        def visit(tile, weights=weights):
+            weights[tile.heads, :, tile.rows, tile.keys] = tile.weights * (tile.peak - tile.lse).exp()[..., None]
 
         attended = attend(layer, queries, keys, values, causal=causal, window=window, bias=bias, visit=visit)
         assert_attends(attended, logits, values)
         torch.testing.assert_close(weights, logits.softmax(-1), atol=1e-6, rtol=2e-3)
-        torch.testing.assert_close(largest, logits.softmax(-1).amax(2), atol=1e-6, rtol=2e-3)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)

@@ -44,8 +44,9 @@ class Peaks:
 
     def visit(self, tile: Tile, factor: Tensor) -> None:
         for number, (emphasis, peak) in enumerate(zip(self.emphases, self.values[:, tile.heads], strict=True)):
-            scale = factor if emphasis is None else factor * emphasis[tile.rows]
-            torch.maximum(peak, tile.largest(scale, is_last_use=number == len(self.emphases) - 1), out=peak)
+            scale = (factor if emphasis is None else factor * emphasis[tile.rows])[..., None]
+            weights = tile.weights.mul_(scale) if number == len(self.emphases) - 1 else tile.weights * scale
+            torch.maximum(peak, weights.amax(2), out=peak)
 
 
 class QuerySample:

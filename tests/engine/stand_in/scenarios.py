@@ -22,7 +22,6 @@ SLIDING = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_atte
 @pytest.fixture(autouse=True)
 def stand_in(monkeypatch):
     monkeypatch.setattr("kvexp.engine.memory.free_bytes", lambda device: 2**34)
-    monkeypatch.setattr("kvexp.models.kernels._has_flash", lambda device, dtype, _: dtype != torch.float32)
     with StandIn():
         yield
 
@@ -72,7 +71,7 @@ def test_every_press_on_two_devices_gives_the_cpus_results(tiny, needs, expected
     ):
         print(spec)
         assert_same(first, second)
-    assert COUNTS["_scaled_dot_product_efficient_attention"]
+    assert COUNTS["_scaled_dot_product_efficient_attention"] and not COUNTS["cuDNN"]
 
 
 def test_a_backward_pass(tiny):
@@ -82,13 +81,11 @@ def test_a_backward_pass(tiny):
 @pytest.mark.parametrize(("n_devices", "dtype", "tolerance"), [(1, "bfloat16", 0.4), (2, "float16", 0.05)])
 def test_sliding_layers_and_half_precision(tmp_path, n_devices, dtype, tolerance):
     folder = save_model(tmp_path, "qwen2", use_sliding_window=True, **SLIDING)
-    COUNTS.clear()
     fixed = ["no_press", "streaming_llm ratio=0.7", f"decoding_streaming_llm {CUT}"]  # rounding changes no mask
     found = moved(Lab(folder, dtype=dtype), n_devices).grid([*fixed, "kvzip", "adakv_snapkv"], ROWS)
     for narrow, wide in zip(np.ravel(found[:3]), np.ravel(Lab(folder).grid(fixed, ROWS)), strict=True):
         token, logprob = next(iter(wide.first_token_logprobs.items()))
         assert narrow.first_token_logprobs[token] == pytest.approx(logprob, abs=tolerance)
-    assert COUNTS["_flash_attention_forward"]
 
 
 @pytest.mark.parametrize("window", [None, 100])
