@@ -85,7 +85,7 @@ class CacheEditor:
         # A residual has no gaps.
         ends = np.array(starts) + evicted.shape[3]
         for _, caches in self.split(
-            _reaches_residual(*both) or None for both in zip(self.sequences, ends, strict=True)
+            _reaches_residual(*both) or None for both in zip(self.sequences, ends.tolist(), strict=True)
         ):
             caches.rewrite(lambda _, pairs: pairs)
 

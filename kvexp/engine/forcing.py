@@ -53,7 +53,7 @@ def bundles(sequences: list[Sequence]) -> Iterator[list[Sequence]]:
 
 def _fits(sequences: list[Sequence]) -> bool:
     lengths = [len(sequence.question) + len(sequence.tokens) for sequence in sequences]
-    n_pages = max(sequence.start + n for sequence, n in zip(sequences, lengths, strict=True)) / PAGE_LENGTHS[-1]
+    n_pages = max(sequence.start + n for sequence, n in zip(sequences, lengths, strict=True)) / int(PAGE_LENGTHS[-1])
     n_tokens = len(sequences) * min(CHUNK, max(lengths))
     return n_tokens <= PASS_TOKENS and n_tokens * n_pages <= PASS_BLOCKS
 

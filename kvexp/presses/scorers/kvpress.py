@@ -20,7 +20,7 @@ from kvexp.presses.scorers.base import Scorer
 
 log = logging.getLogger(__name__)
 RATIO = "compression_ratio"
-_NOT_SCORING = {"__init__", "__post_init__", "__repr__", "__eq__", "compress", "forward_hook"}
+_NOT_SCORING = {"__init__", "__post_init__", "__repr__", "__eq__", "__annotate_func__", "compress", "forward_hook"}
 
 
 def is_scorer(cls: type) -> bool:

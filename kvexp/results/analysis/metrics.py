@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from kvexp.results.analysis.intervals import Breakdown, E, Estimate
+from kvexp.results.analysis.intervals import Breakdown, Estimate
 from kvexp.results.analysis.naming import metric_part
 from kvexp.results.analysis.runs import Analysis
 from kvexp.results.analysis.summary import Summary, total_usage
@@ -80,7 +80,7 @@ def _estimate(name: str, found: Estimate) -> dict[str, float]:
     return {key: value for key, value in metrics.items() if value is not None}
 
 
-def _estimates(prefix: str, estimates: Breakdown[E]) -> dict[str, float]:
+def _estimates[E: Estimate](prefix: str, estimates: Breakdown[E]) -> dict[str, float]:
     metrics = _estimate(f"{prefix}/mean", estimates["mean"])
     for task, found in estimates["tasks"].items():
         metrics |= _estimate(f"{prefix}/{metric_part(task)}", found)

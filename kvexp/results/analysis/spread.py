@@ -58,7 +58,7 @@ class Spread:
             variance=variance,
             freedom=min(welch, n - 1),
             contexts=n,
-            fewest=sizes.min(),
+            fewest=int(sizes.min()),
             varying=len(pairs) - commonest.sum() if variance > TIE**2 else 0,  # tasks can cancel each other
             trials=1 / (np.bincount(context, weights) ** 2).sum(),
             shares=np.bincount(context, weights * found),

@@ -42,7 +42,7 @@ class Problems:
 
     def __init__(self, records: Sequence[RowRecord]) -> None:
         self.place = numbered((row.key, row.index) for row in records)  # [record]
-        self.rows = [records[i] for i in np.unique(self.place, return_index=True)[1]]
+        self.rows = [records[i] for i in np.unique(self.place, return_index=True)[1].tolist()]
 
     @cached_property
     def keys(self) -> list[tuple[str, int]]:

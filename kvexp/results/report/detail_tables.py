@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from kvexp.results.analysis.compare import MEAN, Comparison
-from kvexp.results.analysis.intervals import Breakdown, E
+from kvexp.results.analysis.intervals import Breakdown, Estimate
 from kvexp.results.analysis.metrics import keep_rates
 from kvexp.results.analysis.points import Group, Point
 from kvexp.results.analysis.runs import ROLES, Analysis
@@ -171,7 +171,7 @@ def _by_run(analyses: Sequence[Analysis], cells: Callable[[Summary], Cells], *le
     return Table([_block(lines, list(dict.fromkeys(header for _, found in lines for header in found)))], *legend)
 
 
-def _by_part(
+def _by_part[E: Estimate](
     groups: Sequence[Group],
     part: str,
     numbers: Callable[[Point], Breakdown[E] | None],

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from kvexp.results.analysis.intervals import Breakdown, E
+from kvexp.results.analysis.intervals import Breakdown, Estimate
 from kvexp.results.analysis.naming import amount_name
 from kvexp.results.analysis.pairing import is_baseline
 from kvexp.results.analysis.points import Group, Point
@@ -92,7 +92,7 @@ def _role(groups: Sequence[Group]) -> str:
     return "reference" if any("reference" in p.differences for group in groups for p in group.points) else "baseline"
 
 
-def _part(estimates: Breakdown[E] | None, task: str | None) -> E | None:
+def _part[E: Estimate](estimates: Breakdown[E] | None, task: str | None) -> E | None:
     return None if not estimates else estimates["mean"] if task is None else estimates["tasks"].get(task)
 
 
