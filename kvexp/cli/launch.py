@@ -8,6 +8,7 @@ import sys
 from collections.abc import Collection, Sequence
 from contextlib import chdir
 from pathlib import Path
+from unittest.mock import patch
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -43,7 +44,8 @@ def launch(arguments: Sequence[str], folders: Sequence[Path], multirun: bool) ->
         typed = sys.argv[1:]
         sys.argv[1:] = [*["-m"] * multirun, *(f"--config-dir={folder}" for folder in folders), *arguments]
         try:
-            hydra.main(str(CONF), "config", version_base="1.3")(task)()
+            with patch("argparse.ArgumentParser._check_help"):  # it rejects a help text of Hydra 1.3's that is no `str`
+                hydra.main(str(CONF), "config", version_base="1.3")(task)()
         finally:
             sys.argv[1:] = typed
 
