@@ -37,7 +37,8 @@ $(READY): .venv/.made pyproject.toml constraints.txt
 	$(BIN)/$(INSTALL) -c constraints.txt -e '.[dev]'
 	touch $@
 
-# kvpress is a peer to compare with, never a dependency.
+# kvpress is a peer to compare with, never a dependency. The fire that it pins does not import on Python 3.13 or later.
 $(PEER)/.ready: benchmarks/speed/peer-requirements.txt $(PEER)/.made
 	$(PEER)/bin/$(INSTALL) -r $<
+	$(PEER)/bin/$(INSTALL) --no-warn-conflicts 'fire>=0.7'
 	touch $@
