@@ -1,5 +1,6 @@
 """Hydra's own command line, for its launchers, sweepers and flags. A job is one cell, or an experiment's grid."""
 
+import argparse
 import logging
 import math
 import os
@@ -8,7 +9,7 @@ import sys
 from collections.abc import Collection, Sequence
 from contextlib import chdir
 from pathlib import Path
-from unittest.mock import patch
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -43,10 +44,12 @@ def launch(arguments: Sequence[str], folders: Sequence[Path], multirun: bool) ->
             arguments, options = _spelled_out(arguments, folders)
         typed = sys.argv[1:]
         sys.argv[1:] = [*["-m"] * multirun, *(f"--config-dir={folder}" for folder in folders), *arguments]
+        parser: Any = argparse.ArgumentParser
+        parser._check_help = lambda *_: None  # it rejects a help text of Hydra 1.3's that is no `str`
         try:
-            with patch("argparse.ArgumentParser._check_help"):  # it rejects a help text of Hydra 1.3's that is no `str`
-                hydra.main(str(CONF), "config", version_base="1.3")(task)()
+            hydra.main(str(CONF), "config", version_base="1.3")(task)()
         finally:
+            del parser._check_help
             sys.argv[1:] = typed
 
 
