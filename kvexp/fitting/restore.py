@@ -57,7 +57,8 @@ class RestoreTrainer(Trainer):
         assert course.press.scorer is not None
         self.scorer: Scorer = course.press.scorer
         self.evicting = replace(course.press, transforms=())
-        pack_transposes(model.network, min(HELD_BYTES, room_for_cache(model) // 4))
+        self._room = min(HELD_BYTES, room_for_cache(model) // 4)
+        pack_transposes(model.network, self._room)
         self.adapted = model.fork()
         torch.manual_seed(course.seed)
         config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=_adaptable(self.adapted))
@@ -72,7 +73,6 @@ class RestoreTrainer(Trainer):
         self.scaler = torch.amp.GradScaler(model.device.type, enabled=model.dtype == torch.float16)
         self.stateful = self.optimiser, self.schedule, self.scaler
         self._contexts: dict[int, Context] = {}
-        self._room = min(HELD_BYTES, room_for_cache(model) // 4)
         pairs = [(text, question) for text in range(len(course.texts)) for question in range(self.recipe["questions"])]
         n_held = course.n_held * self.recipe["questions"]
         self.held_out, self.training = pairs[:n_held], pairs[n_held:]
